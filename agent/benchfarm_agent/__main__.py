@@ -1,0 +1,3 @@
+from benchfarm_agent.cli import main
+
+main()

@@ -1,0 +1,88 @@
+"""What an adapter provides. The worker owns the clock, the warm-up and the counts."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Mapping, Sequence
+
+if TYPE_CHECKING:
+    from benchfarm_agent.worker.tensors import Tensor
+
+
+class BackendError(Exception):
+    """A failure whose kind the adapter knows. Any other exception gets the kind of its phase."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    accelerator: str
+    options: Mapping[str, Any]
+    signature: str | None = None
+    trust: bool = False
+
+
+@dataclass(frozen=True)
+class Actual:
+    """What really ran. None means that the runtime cannot tell."""
+
+    precision: str | None
+    threads: int | None
+    accelerator: str | None
+    gpu_uuid: str | None = None
+    operators_by_precision: dict[str, int] = field(default_factory=dict)
+
+
+class Backend(ABC):
+    """Import the runtime in `start`, not with the module: probes read these attributes where it is absent."""
+
+    formats: ClassVar[tuple[str, ...]]
+    # The runtime's import names, best first, each with the packages that provide it.
+    modules: ClassVar[Mapping[str, tuple[str, ...]]]
+    # Each option's type (bool, int, float or str), or its choices.
+    options: ClassVar[Mapping[str, type | tuple[str, ...]]] = {}
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @classmethod
+    def runtime_module(cls) -> str:
+        for module in cls.modules:
+            if find_spec(module):
+                return module
+        package = next(iter(cls.modules.values()))[0]
+        raise BackendError("unsupported", f"it is not installed: run `{sys.executable} -m pip install {package}`")
+
+    @classmethod
+    def accelerators(cls) -> tuple[str, ...]:
+        """The kinds that the installed build supports. The first is the default."""
+        return ("cpu",)
+
+    def start(self) -> str:
+        """Import the runtime and return its version."""
+        self.runtime: Any = import_module(self.runtime_module())
+        return str(self.runtime.__version__)
+
+    @abstractmethod
+    def load(self, model_path: Path) -> None: ...
+
+    @abstractmethod
+    def prepare(self, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+        """Return the call to time. It starts from `inputs`, and returns once all outputs are in host memory."""
+
+    @abstractmethod
+    def outputs(self, returned: Any) -> list[Tensor]:
+        """Name what the timed call returned."""
+
+    @abstractmethod
+    def describe(self) -> Actual:
+        """Called last, after all timing."""

@@ -1,0 +1,103 @@
+"""LiteRT, or the older tflite-runtime that many boards have. They share one interpreter API."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
+
+from benchfarm_agent.backends import precision
+from benchfarm_agent.backends.base import Actual, Backend
+
+if TYPE_CHECKING:
+    from benchfarm_agent.worker.tensors import Tensor
+
+_NOT_COMPUTE = ("DELEGATE", "QUANTIZE", "DEQUANTIZE", "CAST")
+
+
+class TfliteBackend(Backend):
+    formats = ("tflite",)
+    modules: ClassVar = {"ai_edge_litert": ("ai-edge-litert",), "tflite_runtime": ("tflite-runtime",)}
+    options: ClassVar = {"xnnpack": bool}
+
+    def start(self) -> str:
+        version = super().start()
+        self._api = import_module(f"{self.runtime.__name__}.interpreter")
+        return version
+
+    def load(self, model_path: Path) -> None:
+        resolvers = self._api.OpResolverType
+        xnnpack = self.settings.options.get("xnnpack", True)
+        self._interpreter = self._api.Interpreter(
+            model_path=str(model_path),
+            num_threads=self.settings.threads,
+            experimental_op_resolver_type=resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        )
+
+    def prepare(self, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+        import numpy as np
+
+        # The public signature runner resizes and allocates on every call. The wrapper below it does not.
+        native = self._interpreter._interpreter
+        if self.settings.signature is None:
+            # Tensor names may be empty or repeat, so these inputs come in the graph's own order.
+            subgraph, indices = 0, [details["index"] for details in self._interpreter.get_input_details()]
+            self._outputs = [(d["name"], d["index"]) for d in self._interpreter.get_output_details()]
+        else:
+            signature = native.GetSignatureDefs()[self.settings.signature]
+            subgraph = native.GetSubgraphIndexFromSignature(self.settings.signature)
+            indices = [signature["inputs"][tensor.name] for tensor in inputs]
+            self._outputs = list(signature["outputs"].items())
+        self._subgraph = subgraph
+        arrays = [np.char.encode(t.array, "utf-8") if t.dtype == "string" else t.array for t in inputs]
+        feed = list(zip(indices, arrays))
+        for index, array in feed:
+            native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
+        native.AllocateTensors()  # This is what applies XNNPACK, to every subgraph.
+        native.AllocateTensors(subgraph)
+        output_indices = [index for _, index in self._outputs]
+        set_tensor, invoke, get_tensor = native.SetTensor, native.Invoke, native.GetTensor
+
+        def run() -> list[Any]:
+            for index, array in feed:
+                set_tensor(index, array, subgraph)
+            invoke(subgraph)
+            return [get_tensor(index, subgraph) for index in output_indices]
+
+        return run
+
+    def outputs(self, returned: Any) -> list[Tensor]:
+        from benchfarm_agent.worker.tensors import Tensor
+
+        tensors = []
+        for position, ((name, index), value) in enumerate(zip(self._outputs, returned)):
+            scale, zero_point = self._tensor(index)["quantization"]
+            quantization = (scale, zero_point) if scale and value.dtype.kind in "iu" else None
+            tensors.append(Tensor.of(name or f"output_{position}", value, quantization))
+        return tensors
+
+    def describe(self) -> Actual:
+        counts = precision.count_operators(self._operators())
+        # The interpreter has no getter for its threads; it hands the count that it was made with to every kernel.
+        return Actual(precision.dominant(counts), self.settings.threads, "cpu", operators_by_precision=counts)
+
+    def _tensor(self, index: int) -> dict[str, Any]:
+        details: dict[str, Any] = self._interpreter._get_tensor_details(index, self._subgraph)
+        return details
+
+    def _operators(self) -> Iterator[tuple[str, str]]:
+        if self._subgraph:
+            # Operators are listed for the first subgraph only. Elsewhere the tensors have to tell.
+            for index in range(self._interpreter._interpreter.NumTensors(self._subgraph)):
+                with suppress(ValueError):  # Scratch tensors have no type.
+                    yield "", self._tensor(index)["dtype"].__name__
+            return
+        for operator in self._interpreter._get_ops_details():
+            name = operator["op_name"]
+            if precision.is_multiply_add(name):
+                # Float activations with int8 weights are quantised on the fly. fp16 weights arrive here as fp32.
+                types = [self._tensor(index)["dtype"].__name__ for index in operator["inputs"][:3] if index >= 0]
+                yield name, next(kind for kind in ("int16", "int8", "uint8", "float32", types[0]) if kind in types)
+            elif name not in _NOT_COMPUTE and len(operator["outputs"]):
+                yield name, self._tensor(operator["outputs"][0])["dtype"].__name__

@@ -1,0 +1,115 @@
+"""What the two PyTorch adapters share: the device, the threads and the timed call."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
+
+from benchfarm_agent.backends import precision
+from benchfarm_agent.backends.base import Actual, Backend, BackendError
+
+if TYPE_CHECKING:
+    from benchfarm_agent.worker.tensors import Tensor
+
+_PROFILED_TYPES = {"c10::Half": "float16", "c10::BFloat16": "bfloat16", "long int": "int64", "int": "int32"}
+
+
+class TorchBackend(Backend):
+    modules: ClassVar = {"torch": ("torch",)}
+    options: ClassVar = {"cudnn_benchmark": bool, "allow_tf32": bool}
+
+    @classmethod
+    def accelerators(cls) -> tuple[str, ...]:
+        spec = find_spec("torch")
+        has_cuda = spec and spec.origin and any(Path(spec.origin).with_name("lib").glob("libtorch_cuda.*"))
+        return ("cpu", "cuda") if has_cuda else ("cpu",)
+
+    def start(self) -> str:
+        if not self.settings.trust:
+            # Loading an archive otherwise falls back to a full unpickler, which runs the file's code.
+            os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        version = super().start()
+        torch = self.runtime
+        torch.set_num_threads(self.settings.threads)
+        torch.set_grad_enabled(False)
+        self.device = torch.device(self.settings.accelerator)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # Raises the driver's reason where CUDA does not start.
+            # cuDNN uses TF32 for fp32 convolutions unless told not to.
+            tf32 = self.settings.options.get("allow_tf32", False)
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+            torch.backends.cudnn.benchmark = self.settings.options.get("cudnn_benchmark", False)
+        return version
+
+    @abstractmethod
+    def bind(self, tensors: dict[str, Any]) -> Callable[[], Any]:
+        """The model's call on these tensors, given by input name."""
+
+    def prepare(self, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+        torch = self.runtime
+        host = {tensor.name: torch.from_numpy(tensor.array).to(getattr(torch, tensor.dtype)) for tensor in inputs}
+        if self.device.type == "cpu":
+            self._call = self.bind(host)
+            return self._call
+        resident = {name: tensor.to(self.device) for name, tensor in host.items()}
+        self._call = call = self.bind(resident)
+        copies = [(resident[name].copy_, host[name]) for name in host]
+        to_host = partial(torch.utils._pytree.tree_map_only, torch.Tensor, torch.Tensor.cpu)
+        synchronize = torch.cuda.synchronize
+
+        def run() -> Any:
+            for copy, tensor in copies:
+                copy(tensor)
+            outputs = to_host(call())
+            synchronize()  # The copies wait only for what the outputs need.
+            return outputs
+
+        return run
+
+    def outputs(self, returned: Any) -> list[Tensor]:
+        from benchfarm_agent.worker.tensors import Tensor, flatten
+
+        torch, tensors = self.runtime, []
+        for name, value in flatten("output", returned):
+            if not torch.is_tensor(value):
+                tensors.append(Tensor.of(name, value))
+            elif value.dtype == torch.bfloat16:
+                tensors.append(Tensor(name, value.float().numpy(force=True), "bfloat16"))
+            else:
+                tensors.append(Tensor.of(name, (value.dequantize() if value.is_quantized else value).numpy(force=True)))
+        return tensors
+
+    def describe(self) -> Actual:
+        from benchfarm_agent.worker.tensors import flatten
+
+        torch = self.runtime
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            returned = self._call()
+        counts = precision.count_operators(_outermost_operators(profile.function_events))
+        threads = torch.get_num_threads()
+        if self.device.type == "cpu":
+            return Actual(precision.dominant(counts), threads, "cpu", operators_by_precision=counts)
+        if not any(torch.is_tensor(value) and value.is_cuda for _, value in flatten("", returned)):
+            raise BackendError("fallback", "no output was on the GPU: the model moves its tensors to the CPU itself")
+        gpu = torch.cuda.get_device_properties(self.device)
+        if "fp32" in counts and torch.backends.cudnn.allow_tf32 and gpu.major >= 8:
+            counts["tf32"] = counts.pop("fp32")
+        uuid = f"GPU-{gpu.uuid}" if hasattr(gpu, "uuid") else None
+        return Actual(precision.dominant(counts), threads, str(self.device), uuid, counts)
+
+
+def _outermost_operators(events: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    def is_operator(event: Any) -> bool:
+        return event is not None and event.name.startswith(("aten::", "quantized::"))
+
+    for event in events:
+        if not is_operator(event) or is_operator(event.cpu_parent):
+            continue
+        if event.name.startswith("quantized::"):
+            yield event.name.replace("_dynamic", "").replace("_relu", ""), "int8"
+        elif event.input_dtypes and event.input_dtypes[0] not in ("", "Scalar", "ScalarList", "TensorList"):
+            yield event.name, _PROFILED_TYPES.get(event.input_dtypes[0], event.input_dtypes[0])

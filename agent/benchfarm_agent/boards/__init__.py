@@ -1,0 +1,1 @@
+"""What the hardware is, and what its sensors read."""

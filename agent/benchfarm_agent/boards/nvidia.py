@@ -1,0 +1,78 @@
+"""NVIDIA GPUs, through NVML."""
+
+from __future__ import annotations
+
+import time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from benchfarm_agent.rpc.agent_pb2 import GpuReading
+
+# The energy counter advances about ten times a second, so a shorter window would be off by more than 5%.
+MIN_ENERGY_WINDOW_S = 2.0
+
+
+def gpu_names() -> list[str]:
+    return [_call("nvmlDeviceGetName", handle) or "NVIDIA GPU" for handle in _handles()]
+
+
+def driver_version() -> str | None:
+    version: str | None = _call("nvmlSystemGetDriverVersion")
+    return version
+
+
+class Meter:
+    """Reads each GPU at both ends of a timed section, so that nothing polls beside it."""
+
+    def __init__(self) -> None:
+        self._before_mj = _energies_mj()
+        self._started_s = time.monotonic()
+
+    def read(self, worker_pid: int) -> list[GpuReading]:
+        elapsed_s = time.monotonic() - self._started_s
+        readings = []
+        for handle, before_mj, after_mj in zip(_handles(), self._before_mj, _energies_mj()):
+            reading = GpuReading(uuid=_call("nvmlDeviceGetUUID", handle))
+            if before_mj is not None and after_mj is not None and elapsed_s >= MIN_ENERGY_WINDOW_S:
+                reading.mean_w = (after_mj - before_mj) / 1000 / elapsed_s
+            for process in _call("nvmlDeviceGetComputeRunningProcesses", handle) or ():
+                if process.pid == worker_pid and process.usedGpuMemory is not None:
+                    reading.worker_memory_bytes = process.usedGpuMemory
+            readings.append(reading)
+        return readings
+
+
+def _energies_mj() -> list[int | None]:
+    return [_call("nvmlDeviceGetTotalEnergyConsumption", handle) for handle in _handles()]
+
+
+@lru_cache(maxsize=None)
+def _nvml() -> Any:
+    # /dev/dxg stands in for the driver's device under WSL.
+    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+        return None
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _handles() -> list[Any]:
+    return [_call("nvmlDeviceGetHandleByIndex", index) for index in range(_call("nvmlDeviceGetCount") or 0)]
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    """None where there is no NVML, or this GPU lacks the sensor."""
+    nvml = _nvml()
+    if nvml is None:
+        return None
+    try:
+        return getattr(nvml, function)(*arguments)
+    except nvml.NVMLError:
+        return None

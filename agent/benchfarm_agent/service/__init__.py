@@ -1,0 +1,1 @@
+"""The long-lived agent: it serves rounds and supervises workers, and never imports a runtime."""

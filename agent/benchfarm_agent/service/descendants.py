@@ -1,0 +1,30 @@
+"""Finding and ending the processes below this one."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Keep daemons that our children start below us, where `kill_descendants` finds them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(timeout_s: float = 30) -> None:
+    while True:
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _, alive = psutil.wait_procs(descendants, timeout=timeout_s)
+        if alive:
+            raise TimeoutError(f"process {alive[0].pid} is still there {timeout_s:g} s after SIGKILL")

@@ -1,0 +1,1 @@
+"""The process that measures one trial. It needs only numpy and the runtime."""

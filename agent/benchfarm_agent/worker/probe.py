@@ -1,0 +1,63 @@
+"""Which runtimes this interpreter has. It imports none of them, since some take seconds."""
+
+from __future__ import annotations
+
+import platform
+import site
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+from benchfarm_agent.backends import registry
+from benchfarm_agent.backends.base import Backend, BackendError
+
+
+def probe() -> dict[str, Any]:
+    if find_spec("numpy") is None:
+        raise BackendError("runtime", "it has no numpy")
+    return {
+        "python_version": platform.python_version(),
+        "backends": [_describe(name) for name in registry.names()],
+        "path": [*sys.path, site.getusersitepackages()],
+    }
+
+
+def _describe(name: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {"name": name}
+    try:
+        backend = registry.load(name)
+        facts["formats"] = backend.formats
+        facts["options"] = [
+            {"name": option, "type": "str", "choices": kind}
+            if isinstance(kind, tuple)
+            else {"name": option, "type": kind.__name__}
+            for option, kind in backend.options.items()
+        ]
+        facts["package"], facts["version"] = _installed_package(backend)
+        facts["accelerators"] = backend.accelerators()
+    except BackendError as error:
+        facts["problem"] = str(error)
+    except Exception as error:  # A broken plug-in must not hide the other backends.
+        facts["problem"] = f"its adapter does not load: {type(error).__name__}: {error}"
+    return facts
+
+
+def _installed_package(backend: type[Backend]) -> tuple[str, str | None]:
+    module = backend.runtime_module()
+    versions = {package: _version(package) for package in backend.modules[module]}
+    installed = [package for package, version in versions.items() if version]
+    if len(installed) > 1:
+        raise BackendError(
+            "runtime",
+            f"{' and '.join(installed)} are both installed and overwrite each other's files; "
+            f"run `{sys.executable} -m pip uninstall {' '.join(installed)}`, then install just one",
+        )
+    return (installed[0], versions[installed[0]]) if installed else (module, None)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

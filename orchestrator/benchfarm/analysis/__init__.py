@@ -1,0 +1,1 @@
+"""Pure functions from raw observations to results and verdicts."""

@@ -1,0 +1,22 @@
+"""A device as a result records it."""
+
+import hashlib
+
+from benchfarm.rpc.coordinator_pb2 import Device
+from benchfarm.spec.result import DeviceFacts
+from benchfarm_agent.rpc.agent_pb2 import Hardware
+
+
+def device_facts(device: Device) -> DeviceFacts:
+    price = device.price if device.HasField("price") else None
+    named = DeviceFacts(name=device.name, labels=list(device.labels), price=price)
+    return with_hardware(named, device.capabilities.hardware)
+
+
+def with_hardware(device: DeviceFacts, hardware: Hardware) -> DeviceFacts:
+    facts = {name: getattr(hardware, name) or None for name in ("architecture", "cpu", "cores", "os", "kernel")}
+    facts |= {"gpus": list(hardware.gpus), "gpu_driver": hardware.gpu_driver or None}
+    # Memory is left out: the total that Linux reports moves by a few MiB from boot to boot.
+    fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    facts |= {"fingerprint": fingerprint, "memory_mib": hardware.memory_mib, "agent_version": hardware.agent_version}
+    return device.model_copy(update=facts)

@@ -1,0 +1,48 @@
+"""Whether a run passes."""
+
+from benchfarm.spec.expression import Clause, holds, parse_expression
+from benchfarm.spec.result import GateResult, Result, RunDocument
+from benchfarm.spec.sweep import GateSpec
+
+
+def evaluate_gate(gate: GateSpec, results: list[Result]) -> GateResult:
+    require = parse_expression(gate.require)
+    answering = [result for result in results if result.status != "unsupported"]
+    if gate.where is None:
+        answering = [result for result in answering if any(_has_field(clause, result) for clause in require)]
+    else:
+        where = parse_expression(gate.where)
+        answering = [result for result in answering if holds(where, result)]
+    failing = [result.job for result in answering if not _passes(require, result)]
+    return GateResult(
+        require=gate.require, where=gate.where, holds=bool(answering) and not failing, failing_jobs=failing
+    )
+
+
+def _has_field(clause: Clause, result: Result) -> bool:
+    # A job that is unfinished, or too slow to gather a percentile's samples, may be the very one to break the limit.
+    if result.status == "pending" or (clause.field.startswith("latency_ms.") and result.latency_ms):
+        return True
+    return any(value is not None for value in clause.values(result))
+
+
+def _passes(require: list[Clause], result: Result) -> bool:
+    invalid = result.validity is not None and result.validity.verdict == "invalid"
+    return result.status == "ok" and not invalid and holds(require, result)
+
+
+def never_ran(results: list[Result]) -> list[str]:
+    """The models and backends for which every job was unsupported."""
+    supported: dict[str, bool] = {}
+    for result in results:
+        for name in (f'model "{result.model.name}"', f'backend "{result.backend.label or result.backend.name}"'):
+            supported[name] = supported.get(name, False) or result.status != "unsupported"
+    return [name for name, somewhere in supported.items() if not somewhere]
+
+
+def passed(document: RunDocument) -> bool:
+    return (
+        all(result.status in ("ok", "unsupported") for result in document.results)
+        and not never_ran(document.results)
+        and all(gate.holds for gate in document.gates)
+    )

@@ -1,0 +1,62 @@
+"""Reading and checking all that a user asks for, as far as that needs no model and no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchfarm.spec.conditions import Need, read_gates, read_only
+from benchfarm.spec.document import Document, Source
+from benchfarm.spec.errors import BadInput, at_key
+from benchfarm.spec.expression import Clause
+from benchfarm.spec.inventory import Devices, read_inventory
+from benchfarm.spec.overrides import apply_override
+from benchfarm.spec.sweep import MAX_JOBS, Sweep, too_many_jobs
+
+
+@dataclass(frozen=True)
+class Request:
+    document: Document
+    sweep: Sweep
+    name: str
+    inventory: Devices | None
+    only: list[Clause]
+    needs: list[Need]
+    tags: dict[str, str]
+
+
+def read_request(
+    document: Document,
+    inventory: Source | None,
+    overrides: Sequence[str] = (),
+    only: Sequence[str] = (),
+    tags: Sequence[str] = (),
+) -> Request:
+    for assignment in overrides:
+        apply_override(document, assignment)
+    with document.locating():
+        if not document.data:
+            raise BadInput("the sweep is empty", "Add `models:` with at least one file. `farm init` writes a starter.")
+        sweep = document.validate(Sweep)
+        if sweep.least_jobs() > MAX_JOBS:
+            raise too_many_jobs(sweep.least_jobs())
+        needs = read_gates(sweep)
+        with at_key(("inventory",)):
+            own = (
+                Document.load(document.path(sweep.inventory), "inventory")
+                if sweep.inventory and not inventory
+                else None
+            )
+    name = sweep.name or Path(document.name or "sweep").stem
+    devices = read_inventory(own) if own else load_inventory(inventory)
+    return Request(document, sweep, name, devices, read_only(only), needs, dict(map(_tag, tags)))
+
+
+def load_inventory(source: Source | None) -> Devices | None:
+    return None if source is None else read_inventory(Document.load(source, "inventory"))
+
+
+def _tag(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise BadInput(f'the tag "{text}" is not KEY=VALUE', "For example: --tag branch=main", source="--tag")
+    return name, value

@@ -1,0 +1,1 @@
+"""The `farm` command: parse, call, print. Heavy imports wait until a command needs them."""

@@ -1,0 +1,52 @@
+"""The entry point, and the exit statuses."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from benchfarm import __version__
+from benchfarm.cli import farm_commands, run_commands, store_commands
+from benchfarm.spec.errors import BadInput, FarmError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _command in (
+    *(run_commands.init, run_commands.submit, run_commands.bench, run_commands.resume),
+    *(store_commands.runs, store_commands.results, store_commands.show, store_commands.logs),
+    *(farm_commands.up, farm_commands.down, farm_commands.devices, farm_commands.backends, farm_commands.schema),
+):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"benchfarm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _farm(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Benchmark ML inference on a farm of devices.
+
+    Exit status: 0 all is well, 1 a job or gate failed, 2 bad input, 3 the farm could not work, 130 interrupted.
+    """
+    for name in ("FARM_ADDRESS", "FARM_CREDENTIALS"):
+        if os.environ.get(name):
+            raise BadInput(f"{name} is set, but this version of benchfarm has no remote coordinators", "Unset it.")
+
+
+def main() -> None:
+    # SIGINT too: a shell starts background jobs with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="farm")
+    except (BadInput, FarmError, OSError) as error:
+        from benchfarm.reports.text import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 3)

@@ -1,0 +1,135 @@
+"""Commands that measure."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from benchfarm.cli import options as o
+from benchfarm.cli.output import Output
+from benchfarm.spec.errors import BadInput
+
+if TYPE_CHECKING:
+    from benchfarm.api.request import Request
+    from benchfarm.spec.events import Observer
+    from benchfarm.spec.result import RunDocument
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a starter sweep.yaml that runs as it is."""
+    from benchfarm.api.starter import write_starter
+
+    sweep, *models = write_starter(folder)
+    print(f"Wrote {sweep}, {' and '.join(map(str, models))}.\nNext: farm submit {sweep}")
+
+
+def submit(
+    sweep: Path,
+    inventory: o.InventoryOption = None,
+    overrides: o.SetOption = None,
+    only: o.OnlyOption = None,
+    tag: o.TagOption = None,
+    dry_run: o.DryRunOption = False,
+    format_: o.FormatOption = o.Format.table,
+    save: o.SaveOption = None,
+) -> None:
+    """Run a sweep and print its results."""
+    from benchfarm.api.request import read_request
+    from benchfarm.spec.document import Document
+
+    request = read_request(Document.load(sweep, "sweep"), inventory, overrides or (), only or (), tag or ())
+    _carry_out(request, dry_run, Output(format_, save))
+
+
+def bench(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Files, globs, folders or URLs.")],
+    inventory: o.InventoryOption = None,
+    device: Annotated[o.Texts, typer.Option(metavar="D", help="A name, glob or label.")] = None,
+    backend: Annotated[o.Texts, typer.Option(metavar="B", help="Default: the model's own runtime.")] = None,
+    precision: Annotated[o.Texts, typer.Option(metavar="P", help="fp32, fp16, bf16 or int8.")] = None,
+    threads: Annotated[o.Texts, typer.Option(metavar="N", help="Default: the physical cores.")] = None,
+    accelerator: Annotated[o.Texts, typer.Option(metavar="A", help="cpu, or cuda with an optional :INDEX.")] = None,
+    dim: Annotated[o.Texts, typer.Option(metavar="NAME=N", help="A dynamic dimension.")] = None,
+    imgsz: Annotated[o.Texts, typer.Option(metavar="N", help="640, or 480x640.")] = None,
+    overrides: o.SetOption = None,
+    only: o.OnlyOption = None,
+    tag: o.TagOption = None,
+    dry_run: o.DryRunOption = False,
+    format_: o.FormatOption = o.Format.table,
+    save: o.SaveOption = None,
+) -> None:
+    """Run models without a sweep file. Repeat an option to form an axis."""
+    from benchfarm.api.request import read_request
+    from benchfarm.spec.document import Document
+
+    dims = defaultdict(list)
+    for text in dim or ():
+        name, equals, size = text.rpartition("=")
+        if not equals:
+            raise BadInput("--dim needs NAME=N", "For example: --dim batch=8", source=f"--dim {text}")
+        dims[name].append(size)
+    settings = {"precision": precision, "threads": threads, "accelerator": accelerator}
+    sweep: dict[str, Any] = {
+        "name": "bench",
+        "models": [{"path": path, "dims": dict(dims), "imgsz": imgsz} for path in models],
+        "backends": [{"name": name, **settings} for name in dict.fromkeys(backend or ())] or [settings],
+        "devices": device,
+    }
+    document = Document(sweep, Path.cwd(), overridden={(): "the command line"})
+    _carry_out(
+        read_request(document, inventory, overrides or (), only or (), tag or ()), dry_run, Output(format_, save)
+    )
+
+
+def resume(
+    run: o.RunArgument = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Also run the failed jobs again.")] = False,
+    format_: o.FormatOption = o.Format.table,
+    save: o.SaveOption = None,
+) -> None:
+    """Run the jobs of a run that did not finish."""
+    from benchfarm.api.running import resume_run
+    from benchfarm.home import Home
+
+    _follow(lambda observer: resume_run(Home.of_user(), run, failed, observer), Output(format_, save))
+
+
+def _carry_out(request: "Request", dry_run: bool, output: Output) -> None:
+    from benchfarm.api.planning import plan_run
+    from benchfarm.home import Home
+
+    home = Home.of_user()
+
+    def work(observer: "Observer") -> "RunDocument":
+        planned = plan_run(home, request, observer.notice)
+        from benchfarm.api.running import run_plan
+
+        return run_plan(home, planned, observer)
+
+    if dry_run:
+        output.run(plan_run(home, request, lambda text: print(text, file=sys.stderr)).plan.preview())
+    else:
+        _follow(work, output)
+
+
+def _follow(work: Callable[["Observer"], "RunDocument"], output: Output) -> None:
+    from benchfarm.analysis.gates import passed
+    from benchfarm.reports.progress import progress_display
+
+    display = progress_display()
+    try:
+        with closing(display):
+            document = work(display)
+    except KeyboardInterrupt:
+        if display.run_id:
+            from benchfarm.api.reading import read_run
+
+            output.run(read_run(display.run_id))
+            print(f"interrupted: `farm resume {display.run_id}` runs the rest", file=sys.stderr)
+        raise
+    output.run(document)
+    raise typer.Exit(0 if passed(document) else 1)

@@ -1,0 +1,59 @@
+"""Commands that read the store."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchfarm.cli import options as o
+from benchfarm.cli.output import Output, render_run
+
+
+def runs(
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="Only the newest N; 0 lists all.")] = 0,
+    format_: o.ListFormatOption = o.ListFormat.table,
+    save: o.SaveOption = None,
+) -> None:
+    """List the runs, newest first."""
+    from benchfarm.api.reading import list_runs
+    from benchfarm.reports import listings
+
+    Output(format_, save).listing(listings.runs(list_runs(limit or None)))
+
+
+def results(run: o.RunArgument = None, format_: o.FormatOption = o.Format.table, save: o.SaveOption = None) -> None:
+    """Print a run's results."""
+    from benchfarm.api.reading import read_run
+
+    Output(format_, save).run(read_run(run))
+
+
+def show(
+    job: o.JobArgument,
+    tensors: Annotated[Path | None, typer.Option(metavar="DIR", help="Write inputs.npz and outputs.npz.")] = None,
+    format_: o.FormatOption = o.Format.table,
+    save: o.SaveOption = None,
+) -> None:
+    """Print all that is known of one job."""
+    from benchfarm.api.reading import export_tensors, read_job
+    from benchfarm.reports.detail import describe
+
+    output, document = Output(format_, save), read_job(job)
+    (result,) = document.results
+    own = {"table": lambda: describe(result), "json": lambda: result.model_dump_json(indent=2) + "\n"}
+    if tensors:
+        print("wrote", *export_tensors(result, tensors), file=sys.stderr)
+    output.emit(lambda name: own[name]() if name in own else render_run(document, name))
+
+
+def logs(job: o.JobArgument) -> None:
+    """Print what a job's workers wrote."""
+    from benchfarm.api.reading import job_reports, read_job
+    from benchfarm.reports import detail
+
+    (result,) = read_job(job).results
+    reports = job_reports(result.job)
+    sys.stdout.write(detail.logs(reports))
+    if not reports:
+        print(f"job {result.job} is {result.status}, and no worker has run for it", file=sys.stderr)

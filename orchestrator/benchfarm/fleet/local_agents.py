@@ -1,0 +1,52 @@
+"""The agents of `host: local` devices, which the coordinator's host process starts and keeps running."""
+
+import logging
+import subprocess
+import sys
+import threading
+
+from benchfarm.fleet.certificates import issue
+from benchfarm.fleet.identities import agent_identity
+from benchfarm.home import Home
+from benchfarm.spec.errors import FarmError
+from benchfarm.spec.inventory import DeviceSpec
+
+_log = logging.getLogger(__name__)
+_RESTART_DELAY_S = 0.5
+
+
+class LocalAgent:
+    def __init__(self, home: Home, name: str, spec: DeviceSpec, stopping: threading.Event) -> None:
+        identity = agent_identity(name)
+        self._name = name
+        self._stopping = stopping
+        self._command = [
+            *(sys.executable, "-m", "benchfarm_agent", "serve", "--exit-with-stdin"),
+            f"--credentials={issue(home.folder('keys'), identity)}",
+            f"--state={home.folder('agents') / identity.name}",
+            *(f"--environment={environment}={python}" for environment, python in spec.environments.items()),
+        ]
+        self._process = self._spawn("127.0.0.1:0")
+
+    def supervise(self) -> str:
+        """Wait until it listens, restart it from now on whenever it dies, and return its address."""
+        assert self._process.stdout
+        line: str = self._process.stdout.readline()
+        if not line:
+            raise FarmError(f'the agent of "{self._name}" did not start')
+        address = line.split()[-1]
+        threading.Thread(target=self._keep_running, args=(address,), daemon=True).start()
+        return address
+
+    def _spawn(self, address: str) -> "subprocess.Popen[str]":
+        command = [*self._command, f"--listen={address}"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def _keep_running(self, address: str) -> None:
+        while True:
+            with self._process:
+                status = self._process.wait()
+            if self._stopping.wait(_RESTART_DELAY_S):
+                return
+            _log.warning('the agent of "%s" exited with %s; starting it again', self._name, status)
+            self._process = self._spawn(address)

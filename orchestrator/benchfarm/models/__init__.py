@@ -1,0 +1,1 @@
+"""Finding model files and reading what they need."""

@@ -1,0 +1,74 @@
+"""Telling a model's format from its content."""
+
+import zipfile
+from importlib import import_module
+from pathlib import Path, PurePosixPath
+
+from benchfarm.spec.model import ModelInfo
+from benchfarm.spec.result import JobError
+
+_BY_SUFFIX = {".onnx": "onnx", ".tflite": "tflite", ".pt2": "pt2", ".torchscript": "torchscript", ".pt": "torchscript"}
+_TITLES = {"onnx": "ONNX", "tflite": "TFLite", "pt2": "torch.export", "torchscript": "TorchScript"}
+KNOWN_FORMATS = "ONNX, TFLite, TorchScript and torch.export (.pt2)"
+
+
+def detect(path: Path, name: str) -> str | None:
+    """The suffix counts only where the content fits no format, so that a damaged model is reported as one."""
+    return _by_content(path) or _BY_SUFFIX.get(PurePosixPath(name).suffix.lower())
+
+
+def inspect(path: Path, name: str, format_: str) -> ModelInfo:
+    if format_ == "checkpoint":
+        message = "this is a pickled PyTorch checkpoint; save the model with torch.export.save or torch.jit.save"
+        return ModelInfo("pt2", error=JobError(kind="unsupported", phase="plan", message=message))
+    reader = import_module(f"benchfarm.models.inspect_{format_}")
+    try:
+        if _by_content(path) is None:
+            raise ValueError(_what_it_is(path))
+        info: ModelInfo = reader.inspect(path)
+    except Exception as error:  # Damaged bytes can fail in any way, deep in a parser.
+        message = f"{name} is not a whole {_TITLES[format_]} model: {error or type(error).__name__}"
+        return ModelInfo(format_, error=JobError(kind="model", phase="load", message=message))
+    return info
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def _by_content(path: Path) -> str | None:
+    head = _head(path)
+    if head[4:8] == b"TFL3":
+        return "tflite"
+    if head.startswith(b"PK\x03\x04") and zipfile.is_zipfile(path):
+        return _archive_format(path)
+    if head.startswith(b"\x80\x02\x8a\x0a"):  # torch.save before it used zip files.
+        return "checkpoint"
+    # ONNX has no magic number. Writers start with ir_version, then a text field, the model's version or the graph.
+    # The files of its test data start with dimensions, and go on with other fields.
+    if len(head) > 2 and head[0] == 0x08 and 0 < head[1] < 64 and head[2] in b"\x12\x1a\x22\x28\x32\x3a":
+        return "onnx"
+    return None
+
+
+def _archive_format(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] or name for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        return None
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return "pt2"
+    if "data.pkl" in names:
+        return "torchscript" if "constants.pkl" in names else "checkpoint"
+    return None
+
+
+def _what_it_is(path: Path) -> str:
+    head = _head(path)
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "it is a web page"
+    return "it is cut short, damaged or of another format" if head else "the file is empty"

@@ -1,0 +1,129 @@
+"""Reading an ONNX file."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchfarm.models.dataflow import Dataflow
+from benchfarm.models.naming import dimension_name
+from benchfarm.models.onnx_schema import onnx_schema
+from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, Use
+
+_MOVES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Split", "Expand"}
+_MOVES |= {"Tile", "Gather", "DequantizeLinear", "QuantizeLinear"}
+_COMPUTES = {"Concat", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Floor", "Ceil", "Round", "Min", "Max", "Clip"}
+_COMPUTES |= {"ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd", "CumSum"}
+# The operands whose values set a shape or a count.
+_SHAPE_OPERANDS = {
+    "Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,), "Range": (0, 1, 2), "TopK": (1,),
+    "Loop": (0,), "Slice": (1, 2, 3, 4), "Pad": (1,), "Resize": (2, 3), "Upsample": (1,), "Split": (1,),
+    "SplitToSequence": (1,), "Squeeze": (1,), "Unsqueeze": (1,), "OneHot": (1,), "NonMaxSuppression": (2,),
+    "LSTM": (4,), "GRU": (4,), "RNN": (4,),
+}  # fmt: skip
+_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
+
+Shapes = dict[str, list[Dimension] | None]
+
+
+def inspect(path: Path) -> ModelInfo:
+    model = onnx_schema().ModelProto.FromString(path.read_bytes())
+    if not model.HasField("graph"):
+        raise ValueError("it holds no graph")
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    for node in nodes + [node for function in model.functions for node in function.node]:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                constants[node.output[0]] = attribute.t
+    sparse = {tensor.values.name for tensor in model.graph.sparse_initializer}
+    inputs = [_input(value) for value in model.graph.input if value.name not in constants and value.name not in sparse]
+
+    shapes: Shapes = {value.name: _shape(value.type, value.name) for graph in graphs for value in graph.value_info}
+    shapes |= {name: list(tensor.dims) for name, tensor in constants.items()} | {i.name: i.shape for i in inputs}
+    flow = Dataflow()
+    for node in nodes:
+        _trace(node, shapes, flow)
+    for info in inputs:
+        flow.annotate(info.name, info)
+
+    dtypes = {dtype_name(tensor.data_type) for tensor in constants.values() if len(tensor.dims) > 1}
+    dtypes = dtypes & _PRECISIONS.keys() or {info.dtype or "" for info in inputs}
+    dtypes |= {"int8" for node in nodes if "Quantize" in node.op_type}
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    sides = [int(side) for side in re.findall(r"\d+", metadata.get("imgsz", ""))]
+    return ModelInfo(
+        "onnx",
+        {None: inputs},
+        precisions={_PRECISIONS[dtype] for dtype in dtypes if dtype in _PRECISIONS},
+        side_files=sorted({e.value for t in constants.values() for e in t.external_data if e.key == "location"}),
+        image_size=(sides[0], sides[-1]) if sides else None,
+    )
+
+
+def dtype_name(element_type: int) -> str:
+    name: str = onnx_schema().TensorProto.DataType.Name(element_type).lower()
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _input(value: Any) -> InputInfo:
+    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    if not kind.HasField("tensor_type"):
+        return InputInfo(value.name, str(kind.WhichOneof("value")).removesuffix("_type"), None)
+    return InputInfo(value.name, dtype_name(kind.tensor_type.elem_type), _shape(kind, value.name))
+
+
+def _shape(kind: Any, name: str) -> list[Dimension] | None:
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    dimensions = kind.tensor_type.shape.dim
+    return [
+        dimension.dim_value
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0
+        else dimension.dim_param
+        if dimension.dim_param not in ("", "?", "None", "-1")
+        else dimension_name(name, axis)
+        for axis, dimension in enumerate(dimensions)
+    ]
+
+
+def _trace(node: Any, shapes: Shapes, flow: Dataflow) -> None:
+    operator, operands = node.op_type, list(node.input)
+    attributes = {attribute.name: attribute.i for attribute in node.attribute}
+    if operator in ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear"):
+        shapes.setdefault(node.output[0], shapes.get(operands[0]))
+    for output in node.output:
+        if operator in _MOVES:
+            flow.moves(operands[0], output)
+        elif operator in _COMPUTES:
+            for operand in operands[: 1 if operator.startswith("Reduce") else None]:
+                flow.computes(operand, output)
+    for position in (1,) if operator.startswith("Reduce") else _SHAPE_OPERANDS.get(operator, ()):
+        for operand in operands[position : position + 1]:
+            flow.uses(operand, Use("shape", operator))
+
+    def index(position: int, table: int, axes: slice | int) -> None:
+        shape = shapes.get(operands[table]) or []
+        for size in (shape[axes] if isinstance(axes, slice) else shape[axes:][:1]) or [1]:
+            flow.uses(operands[position], Use("index", operator, size))
+
+    if operator in ("Gather", "GatherElements", "ScatterElements", "Scatter", "GatherBlockQuantized"):
+        index(1, 0, attributes.get("axis", attributes.get("gather_axis", 0)))
+    elif operator in ("GatherND", "ScatterND"):
+        depth, first = (shapes.get(operands[1]) or ["unknown"])[-1], attributes.get("batch_dims", 0)
+        index(1, 0, slice(first, first + depth if isinstance(depth, int) else None))
+    elif operator.endswith("EmbedLayerNormalization"):
+        index(0, 2, 0)
+    elif operator in ("Div", "Mod"):
+        flow.uses(operands[1], Use("divisor", operator))
+    elif operator == "Cast":
+        flow.uses(operands[0], Use("number", operator))

@@ -1,0 +1,1 @@
+"""Pure functions from a sweep and the devices' capabilities to jobs and their rounds."""

@@ -1,0 +1,137 @@
+"""A sweep's jobs: model × shapes × backend setting × device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from benchfarm.analysis.devices import device_facts
+from benchfarm.plan import placement
+from benchfarm.plan.variants import FileReader, Shaped, count_variants, expand_model
+from benchfarm.rpc.coordinator_pb2 import Device
+from benchfarm.spec.errors import BadInput, FarmError, Key
+from benchfarm.spec.job import Job, Variant
+from benchfarm.spec.model import Model
+from benchfarm.spec.result import BackendFacts, DeviceFacts, JobError, Setting
+from benchfarm.spec.sweep import MAX_JOBS, BackendSpec, Sweep, too_many_jobs
+
+
+@dataclass
+class Expansion:
+    devices: dict[str, DeviceFacts]
+    variants: list[Variant] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    """One entry of `backends`, as it applies to one model."""
+
+    name: str
+    spec: BackendSpec
+    key: Key
+    options: dict[str, bool | int | float | str]
+    devices: list[Device]
+
+
+@dataclass(frozen=True)
+class _Placed:
+    key: Key
+    title: str
+    device: str
+    axes: dict[str, Any]
+    backend: BackendFacts
+    error: JobError | None
+
+
+def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_file: FileReader) -> Expansion:
+    if not placement.known_backends(devices):
+        raise FarmError(f"no device can start a worker: {devices[0].capabilities.environments[0].problem}")
+    placement.select_devices(sweep.devices, devices, ("devices",))
+    pairings = [_pairings(model, sweep, devices) for model in models]
+    total = sum(
+        count_variants(model) * pairing.spec.count() * len(pairing.devices)
+        for model, own in zip(models, pairings, strict=True)
+        for pairing in own
+    )
+    if total > MAX_JOBS:
+        raise too_many_jobs(total)
+
+    expansion = Expansion({device.name: device_facts(device) for device in devices})
+    for model, own in zip(models, pairings, strict=True):
+        placed = [each for pairing in own for each in _place(model, pairing)]
+        _refuse_twins(placed)
+        for shaped in expand_model(model, read_file):
+            expansion.jobs += [_job(model, shaped, len(expansion.variants), each) for each in placed]
+            expansion.variants.append(shaped.variant)
+    return expansion
+
+
+def _pairings(model: Model, sweep: Sweep, devices: list[Device]) -> list[_Pairing]:
+    known = placement.known_backends(devices)
+    own_runtime = next(backend.name for backend in known.values() if model.info.format in backend.formats)
+    selected = placement.select_devices(model.spec.devices or sweep.devices, devices, (*model.key, "devices"))
+    names = {device.name for device in selected}
+    pairings = []
+    for index, spec in enumerate(model.spec.backends or sweep.backends or [BackendSpec()]):
+        name, key = spec.name or own_runtime, (*(model.key if model.spec.backends else ()), "backends", index)
+        options = placement.check_backend(name, spec, key, devices)
+        allowed = placement.select_devices(spec.devices, devices, (*key, "devices"))
+        pairings.append(_Pairing(name, spec, key, options, [device for device in allowed if device.name in names]))
+    if not any(pairing.devices for pairing in pairings):
+        message = f'model "{model.facts.name}" and its backends select no device in common'
+        raise BadInput(message, "Widen `devices` on the one or the other.", model.key)
+    return pairings
+
+
+def _place(model: Model, pairing: _Pairing) -> Iterator[_Placed]:
+    name, spec, axes = pairing.name, pairing.spec, pairing.spec.axes()
+    for values, device in product(product(*axes.values()), pairing.devices):
+        asked = dict(zip(axes, values, strict=True))
+        threads = asked.get("threads", device.capabilities.hardware.cores)
+        requested = Setting(precision=asked.get("precision"), threads=threads, accelerator=asked.get("accelerator"))
+        backend = BackendFacts(name=name, label=spec.label, options=pairing.options, requested=requested)
+        error = None
+        try:
+            backend.environment, runtime = placement.find_runtime(
+                device, name, asked.get("environment"), requested.accelerator
+            )
+            backend.package = runtime.package
+            requested.accelerator = requested.accelerator or runtime.accelerators[0]
+            _check_fit(model, name, list(runtime.formats), requested.precision)
+        except placement.Unsupported as reason:
+            error = JobError(kind="unsupported", phase="plan", message=str(reason))
+        yield _Placed(pairing.key, spec.label or name, device.name, asked, backend, error)
+
+
+def _check_fit(model: Model, backend: str, formats: list[str], precision: str | None) -> None:
+    if model.info.format not in formats:
+        raise placement.Unsupported(
+            f"{backend} reads {', '.join(formats)} files, and this model is {model.info.format}"
+        )
+    if precision and model.info.precisions and precision not in model.info.precisions:
+        has = " and ".join(sorted(model.info.precisions))
+        raise placement.Unsupported(f"the model is {has}, and {backend} cannot lower it to {precision}")
+
+
+def _refuse_twins(placed: list[_Placed]) -> None:
+    seen = set()
+    for each in placed:
+        identity = (each.title, each.device, *each.axes.items())
+        if identity in seen:
+            message = f'two entries of backends give the same job for "{each.title}"'
+            raise BadInput(message, "Remove one, or give each its own `label`.", each.key)
+        seen.add(identity)
+
+
+def _job(model: Model, shaped: Shaped, variant: int, placed: _Placed) -> Job:
+    names = {"model": model.facts.name, "backend": placed.title, "device": placed.device}
+    settings = ",".join(f"{name}={value}" for name, value in sorted((shaped.given | placed.axes).items()))
+    return Job(
+        key="/".join([*names.values(), *([settings] if settings else [])]),
+        axes=names | shaped.given | shaped.chosen | placed.axes,
+        variant=variant,
+        device=placed.device,
+        backend=placed.backend,
+        error=placed.error or shaped.error,
+    )

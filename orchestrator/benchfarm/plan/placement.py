@@ -1,0 +1,108 @@
+"""Where a job can run: which devices a sweep selects, and which environment serves a backend."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from benchfarm.rpc.coordinator_pb2 import Device
+from benchfarm.spec.errors import BadInput, Key, suggest
+from benchfarm.spec.fields import Whole
+from benchfarm.spec.sweep import BackendSpec
+from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
+
+_OPTION_TYPES: dict[str, Any] = {"bool": bool, "int": Whole, "float": float, "str": str}
+
+
+class Unsupported(Exception):
+    pass
+
+
+def select_devices(selectors: list[str] | None, devices: list[Device], key: Key) -> list[Device]:
+    if selectors is None:
+        return devices
+    selected = set()
+    for index, selector in enumerate(selectors):
+        matches = {device.name for device in devices if _matches(selector, device)}
+        if not matches:
+            known = [device.name for device in devices] + [label for device in devices for label in device.labels]
+            raise BadInput(
+                f'no device matches "{selector}"', suggest(selector, known, "names and labels"), (*key, index)
+            )
+        selected |= matches
+    return [device for device in devices if device.name in selected]
+
+
+def _matches(selector: str, device: Device) -> bool:
+    return any(selector == word or fnmatchcase(word, selector) for word in (device.name, *device.labels))
+
+
+def known_backends(devices: Iterable[Device]) -> dict[str, Backend]:
+    """Every adapter that some environment has, whether or not its runtime is installed."""
+    known: dict[str, Backend] = {}
+    for device in devices:
+        for environment in device.capabilities.environments:
+            for backend in environment.backends:
+                if backend.name not in known or not known[backend.name].formats:
+                    known[backend.name] = backend
+    return known
+
+
+def check_backend(
+    backend: str, spec: BackendSpec, key: Key, devices: list[Device]
+) -> dict[str, bool | int | float | str]:
+    """Refuse names that no device knows, and return the options in their own types."""
+    known = known_backends(devices)
+    if backend not in known:
+        raise BadInput(f'there is no backend "{backend}"', suggest(backend, known, "backends"), (*key, "name"))
+    environments = [each.name for device in devices for each in device.capabilities.environments]
+    for index, name in enumerate(spec.environment or ()):
+        if name not in environments:
+            mend = suggest(name, environments, "environments") + " Add others to the inventory."
+            raise BadInput(f'no device has an environment "{name}"', mend, (*key, "environment", index))
+    declared = {option.name: option for option in known[backend].options}
+    options = {}
+    for name, given in spec.options.items():
+        if name not in declared:
+            message = f'{backend} has no option "{name}"'
+            raise BadInput(message, suggest(name, declared, "options"), (*key, "options", name))
+        option = declared[name]
+        try:
+            adapter = TypeAdapter(_OPTION_TYPES[option.type], config={"coerce_numbers_to_str": True})
+            options[name] = adapter.validate_python(given)
+        except ValidationError:
+            mend = "Write true or false." if option.type == "bool" else f"Write a value of the type {option.type}."
+            raise BadInput(f'{name} cannot be "{given}"', mend, (*key, "options", name)) from None
+        if option.choices and options[name] not in option.choices:
+            mend = suggest(str(given), option.choices, "choices")
+            raise BadInput(f'{name} cannot be "{given}"', mend, (*key, "options", name))
+    return options
+
+
+def find_runtime(device: Device, name: str, environment: str | None, accelerator: str | None) -> tuple[str, Backend]:
+    """The first environment that can run the backend as asked."""
+    if accelerator and with_index(accelerator) not in device.capabilities.hardware.accelerators:
+        has = ", ".join(device.capabilities.hardware.accelerators)
+        raise Unsupported(f'device "{device.name}" has no {accelerator}; it has {has}')
+    reasons = []
+    for candidate in device.capabilities.environments:
+        if environment in (None, candidate.name):
+            try:
+                return candidate.name, _runtime(candidate, name, accelerator)
+            except Unsupported as reason:
+                reasons.append(f'{name} cannot run in environment "{candidate.name}": {reason}')
+    raise Unsupported("\n".join(reasons) or f'device "{device.name}" has no environment "{environment}"')
+
+
+def _runtime(environment: Environment, name: str, accelerator: str | None) -> Backend:
+    backend = next((backend for backend in environment.backends if backend.name == name), None)
+    if backend is None or backend.problem:
+        raise Unsupported(backend.problem if backend else environment.problem or "its plug-in is not installed there")
+    if accelerator and accelerator.partition(":")[0] not in backend.accelerators:
+        raise Unsupported(f"it runs on {', '.join(backend.accelerators)} there, not on {accelerator}")
+    return backend
+
+
+def with_index(accelerator: str) -> str:
+    return accelerator if accelerator == "cpu" or ":" in accelerator else f"{accelerator}:0"

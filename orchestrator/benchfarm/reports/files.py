@@ -1,0 +1,82 @@
+"""A run for programs: JSON, CSV and JUnit."""
+
+from operator import attrgetter
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from benchfarm.analysis.gates import never_ran
+from benchfarm.reports.summary import gate_failure, gate_title
+from benchfarm.reports.text import Cell, csv_text, one_line, printable
+from benchfarm.spec.result import Latency, Phases, Result, RunDocument, Setting
+
+_CSV_FIELDS = (
+    "status",
+    *(f"latency_ms.{name}" for name in Latency.model_fields if name != "ci95"),
+    "batch",
+    "fps",
+    *(f"backend.{side}.{name}" for side in ("actual", "requested") for name in Setting.model_fields),
+    *(f"backend.{name}" for name in ("name", "version", "environment")),
+    *(f"phases_ms.{name}" for name in Phases.model_fields),
+    "memory_mib.peak_rss",
+    "memory_mib.accelerator",
+    "power.mean_w",
+    "power.energy_mj_per_run",
+    *(f"model.{name}" for name in ("sha256", "format", "size_bytes")),
+    "device.fingerprint",
+    *(f"error.{name}" for name in ("kind", "phase", "message")),
+)
+
+
+def as_json(document: RunDocument) -> str:
+    return document.model_dump_json(indent=2) + "\n"
+
+
+def as_csv(document: RunDocument) -> str:
+    axes = list(dict.fromkeys(name for result in document.results for name in result.axes))
+    names = [name if name in ("model", "backend", "device") else f"axes.{name}" for name in axes]
+    after_median = _CSV_FIELDS.index("latency_ms.median") + 1
+    header = list(_CSV_FIELDS)
+    header[after_median:after_median] = ["latency_ms.ci95_low", "latency_ms.ci95_high"]
+    rows: list[list[Cell]] = [["job", "key", *names, *header]]
+    for result in document.results:
+        cells = [_cell(result, field) for field in _CSV_FIELDS]
+        cells[after_median:after_median] = (result.latency_ms and result.latency_ms.ci95) or (None, None)
+        rows.append([result.job, result.key, *map(result.axes.get, axes), *cells])
+    return csv_text(rows)
+
+
+def _cell(result: Result, field: str) -> Cell:
+    try:
+        value: Cell = attrgetter(field)(result)
+    except AttributeError:  # Its group is None.
+        return None
+    return value
+
+
+def as_junit(document: RunDocument) -> str:
+    """It has a failure or an error exactly when the exit status is not 0."""
+    name = one_line(document.run.name)
+    suite = Element("testsuite", name=name, id=document.run.id, timestamp=document.run.started_at)
+
+    def add(group: str, title: str, outcome: str | None, message: str, time_s: float = 0) -> Element:
+        case = SubElement(suite, "testcase", classname=f"{name}.{group}", name=one_line(title), time=f"{time_s:.3f}")
+        if outcome:
+            SubElement(case, outcome, message=one_line(message)).text = printable(message)
+        return case
+
+    for result in document.results:
+        outcome = {"ok": None, "unsupported": "skipped", "pending": "error"}.get(result.status, "failure")
+        message = f"{result.error.kind}: {result.error.message}" if result.error else result.status
+        case = add("jobs", result.key, outcome, message, sum(end - start for start, end in result.windows or ()))
+        if result.latency_ms:
+            SubElement(case, "system-out").text = f"job {result.job}: median {result.latency_ms.median:.6g} ms"
+    for missing in never_ran(document.results):
+        add("coverage", missing, "failure", "it can run nowhere")
+    for gate in document.gates:
+        add("gates", gate_title(gate), None if gate.holds else "failure", gate_failure(gate))
+    suite.set("tests", str(len(suite)))
+    for attribute, outcome in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{outcome}"))))
+    root = Element("testsuites")
+    root.append(suite)
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"

@@ -1,0 +1,73 @@
+"""Lists of runs, devices and backends, each as a table and as records for JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from benchfarm.analysis.devices import device_facts
+from benchfarm.reports.summary import status_counts
+from benchfarm.reports.text import Table
+from benchfarm.rpc.coordinator_pb2 import Device
+from benchfarm.spec.result import RunFacts
+from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
+
+
+@dataclass(frozen=True)
+class Listing:
+    table: Table
+    records: list[dict[str, Any]]
+
+
+def runs(found: Sequence[tuple[RunFacts, str, dict[str, int]]]) -> Listing:
+    listing = Listing(Table(["run", "name", "started (UTC)", "user", "jobs", "tags"]), [])
+    for run, user, counts in found:
+        tags = " ".join(f"{name}={value}" for name, value in run.tags.items())
+        started = run.started_at[:19].replace("T", " ")
+        listing.table.rows.append([run.id, run.name, started, user, status_counts(counts), tags])
+        listing.records.append({**run.model_dump(), "user": user, "jobs": counts})
+    return listing
+
+
+def devices(found: Sequence[Device]) -> Listing:
+    header = ["device", "labels", "cpu", "cores", "memory MiB", "gpus", "environments", "backends"]
+    listing = Listing(Table(header, numeric=("cores", "memory MiB")), [])
+    for device in found:
+        facts, environments = device_facts(device), device.capabilities.environments
+        names = [each.name + (" (broken)" if each.problem else "") for each in environments]
+        usable = list(dict.fromkeys(b.name for each in environments for b in each.backends if not b.problem))
+        row = [facts.name, facts.labels, facts.cpu, facts.cores, facts.memory_mib, facts.gpus, names, usable]
+        listing.table.rows.append([(", ".join(cell) if isinstance(cell, list) else str(cell)) for cell in row])
+        states = [
+            {"name": e.name, "python": e.python_version or None, "problem": e.problem or None} for e in environments
+        ]
+        listing.records.append({**facts.model_dump(), "environments": states, "backends": usable})
+    return listing
+
+
+def backends(found: Sequence[Device]) -> Listing:
+    header = ["backend", "device", "environment", "formats", "accelerators", "runtime", "options"]
+    listing = Listing(Table(header), [])
+    for device in found:
+        for environment in device.capabilities.environments:
+            for backend in environment.backends or [Backend(name="-", problem=environment.problem)]:
+                record = _backend_record(device, environment, backend)
+                runtime = backend.problem or f"{backend.package} {backend.version}"
+                lists = [", ".join(record[name]) for name in ("formats", "accelerators", "options")]
+                listing.table.rows.append([backend.name, device.name, environment.name, *lists[:2], runtime, lists[2]])
+                listing.records.append(record)
+    return listing
+
+
+def _backend_record(device: Device, environment: Environment, backend: Backend) -> dict[str, Any]:
+    present = {accelerator.partition(":")[0] for accelerator in device.capabilities.hardware.accelerators}
+    return {
+        "name": backend.name,
+        "device": device.name,
+        "environment": environment.name,
+        "formats": list(backend.formats),
+        "accelerators": [kind for kind in backend.accelerators if kind in present],
+        "options": {option.name: list(option.choices) or option.type for option in backend.options},
+        "package": backend.package or None,
+        "version": backend.version or None,
+        "problem": backend.problem or None,
+    }

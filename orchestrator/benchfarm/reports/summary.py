@@ -1,0 +1,93 @@
+"""A run for people: one table, then the reasons and the gates."""
+
+from collections import Counter, defaultdict
+
+from benchfarm.analysis.gates import never_ran
+from benchfarm.reports.text import Table, markdown_text, number, printable
+from benchfarm.spec.result import GateResult, Result, RunDocument, Setting
+
+_NAMES = ("model", "backend", "device")
+_FIGURES = ("median ms", "95% interval", "p99 ms", "fps")
+_JOBS_NAMED = 8
+
+
+def terminal(document: RunDocument) -> str:
+    remarks = "".join(printable(remark).replace("\n", "\n    ") + "\n" for remark in _remarks(document))
+    return f"{_table(document.results).plain()}\n{remarks}{printable(_totals(document))}\n"
+
+
+def markdown(document: RunDocument) -> str:
+    remarks = "".join(f"- {markdown_text(remark)}\n" for remark in _remarks(document))
+    return "\n".join(
+        filter(None, [markdown_text(_totals(document)) + "\n", _table(document.results).markdown(), remarks])
+    )
+
+
+def gate_title(gate: GateResult) -> str:
+    return gate.require + (f" where {gate.where}" if gate.where else "")
+
+
+def gate_failure(gate: GateResult) -> str:
+    return f"broken by {_listing(gate.failing_jobs)}" if gate.failing_jobs else "no result answers it"
+
+
+def _varying_axes(results: list[Result]) -> list[str]:
+    values, within_model = defaultdict(set), defaultdict(set)
+    for result in results:
+        for name, value in result.axes.items():
+            values[name].add(value)
+    axes = [name for name in values if name not in (*_NAMES, *Setting.model_fields)]
+    # Other models simply lack a model's dimensions. Only within one model does an absent value tell jobs apart.
+    for result in results:
+        for name in axes:
+            within_model[name, result.model.name].add(result.axes.get(name))
+    mixed = {name for (name, _), seen in within_model.items() if len(seen) > 1}
+    return [name for name in axes if len(values[name]) > 1 or name in mixed]
+
+
+def _table(results: list[Result]) -> Table:
+    axes = _varying_axes(results)
+    figures = _FIGURES if any(result.latency_ms for result in results) else ()
+    table = Table(["job", *_NAMES, *axes, *Setting.model_fields, *figures, "status"], numeric=(*figures, "threads"))
+    for result in results:
+        setting = result.backend.actual if result.status == "ok" and result.backend.actual else result.backend.requested
+        row = [result.job, *(str(result.axes.get(name, "-")) for name in (*_NAMES, *axes))]
+        row += [str(getattr(setting, name) or "-") for name in Setting.model_fields]
+        table.rows.append([*row, *_figures(result)[: len(figures)], result.status])
+    return table
+
+
+def _figures(result: Result) -> list[str]:
+    latency = result.latency_ms
+    if latency is None:
+        return ["-"] * len(_FIGURES)
+    interval = "–".join(map(number, latency.ci95)) if latency.ci95 else "-"
+    return [number(latency.median), interval, number(latency.p99), number(result.fps)]
+
+
+def _remarks(document: RunDocument) -> list[str]:
+    jobs_by_remark = defaultdict(list)
+    for result in document.results:
+        if error := result.error:
+            what = "unsupported" if error.kind == "unsupported" else f"{result.status} ({error.kind}, in {error.phase})"
+            jobs_by_remark[f"{what}: {error.message}"].append(result.job)
+        else:
+            for note in result.notes:
+                jobs_by_remark[note].append(result.job)
+    remarks = [f"{_listing(jobs)}: {remark}" for remark, jobs in jobs_by_remark.items()]
+    remarks += [f"{name} can run nowhere" for name in never_ran(document.results)]
+    for gate in document.gates:
+        remarks.append(f"gate {gate_title(gate)}: " + ("holds" if gate.holds else f"FAILS, {gate_failure(gate)}"))
+    return remarks
+
+
+def _listing(jobs: list[str]) -> str:
+    return ", ".join(jobs[:_JOBS_NAMED]) + (f" and {len(jobs) - _JOBS_NAMED} more" if len(jobs) > _JOBS_NAMED else "")
+
+
+def status_counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in sorted(counts.items(), key=lambda item: item[0] != "ok"))
+
+
+def _totals(document: RunDocument) -> str:
+    return f"run {document.run.id} ({document.run.name}): {status_counts(Counter(r.status for r in document.results))}"

@@ -1,0 +1,1 @@
+"""The coordinator on Ray, and how clients reach it."""

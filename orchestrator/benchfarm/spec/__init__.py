@@ -1,0 +1,1 @@
+"""The types of sweeps, inventories, plans and results, and how they are read."""

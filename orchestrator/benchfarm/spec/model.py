@@ -1,0 +1,65 @@
+"""What is known about a model file before it runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from benchfarm.spec.errors import Key
+from benchfarm.spec.result import JobError, ModelFacts
+from benchfarm.spec.sweep import ModelSpec
+
+Dimension = int | str  # A size, a name, or arithmetic on names such as "past + 1".
+
+
+@dataclass(frozen=True)
+class Use:
+    """What the graph does with an input's values."""
+
+    kind: Literal["shape", "index", "divisor", "number"]
+    operator: str
+    bound: Dimension = 1  # For an index: the size of what it indexes, or 1 if that is unknown.
+
+
+@dataclass
+class InputInfo:
+    name: str
+    dtype: str | None
+    shape: list[Dimension] | None
+    aliases: list[str] = field(default_factory=list)
+    quantization: tuple[float, float] | None = None
+    uses: list[Use] = field(default_factory=list)
+    optional: bool = False  # Fed only if the sweep names it.
+
+
+@dataclass
+class ModelInfo:
+    format: str | None
+    signatures: dict[str | None, list[InputInfo]] = field(default_factory=lambda: {None: []})
+    precisions: set[str] = field(default_factory=set)  # Those that the file holds; empty if unknown.
+    side_files: list[str] = field(default_factory=list)
+    example_sizes: dict[str, int] = field(default_factory=dict)  # Of dynamic dimensions, where the file suggests one.
+    image_size: tuple[int, int] | None = None  # From its metadata.
+    shapes_are_examples: bool = False
+    runs_code: bool = False  # Loading it would, so it needs `trust`.
+    error: JobError | None = None
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """A user's input file, in the artifact cache."""
+
+    sha256: str
+    dtype: str
+    shape: list[int] | None  # A raw file has none.
+    size: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """One file of a sweep's entry, found and inspected."""
+
+    spec: ModelSpec
+    key: Key
+    facts: ModelFacts
+    info: ModelInfo
+    files: dict[str, tuple[str, Path]]  # Name on the device: digest and local path. The model itself comes first.

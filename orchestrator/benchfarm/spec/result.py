@@ -1,0 +1,231 @@
+"""The run document: what `--format json` prints and `benchfarm.submit` returns. None means not measured."""
+
+from datetime import datetime, timezone
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Status = Literal["ok", "unsupported", "convert_failed", "failed", "mismatch", "cancelled", "pending"]
+ErrorKind = Literal[
+    "unsupported", "model", "input", "runtime", "fallback", "output", "crash", "timeout", "out_of_memory", "device"
+]
+Axes = dict[str, int | str]
+
+# Samples below which a percentile is None, as in MLPerf's LoadGen.
+SAMPLES_FOR_PERCENTILE = {"p90": 64, "p95": 130, "p99": 662}
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        defer_build=True,
+        serialize_by_alias=True,
+        validate_by_name=True,
+        json_schema_serialization_defaults_required=True,
+    )
+
+
+class JobError(Record):
+    kind: ErrorKind
+    phase: str
+    message: str
+
+    @property
+    def status(self) -> Status:
+        return "unsupported" if self.kind == "unsupported" else "failed"
+
+
+class ModelFacts(Record):
+    name: str
+    source_sha256: str
+    sha256: str
+    format: str | None
+    size_bytes: int
+    layers: int | None = None
+    params: int | None = None
+    gflops: float | None = None
+
+
+class DeviceFacts(Record):
+    name: str
+    labels: list[str]
+    price: float | None = None
+    fingerprint: str | None = None
+    emulated: bool | None = None
+    architecture: str | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    memory_mib: int | None = None
+    os: str | None = None
+    kernel: str | None = None
+    gpus: list[str] = []
+    gpu_driver: str | None = None
+    agent_version: str | None = None
+
+
+class Setting(Record):
+    precision: str | None = None
+    threads: int | None = None
+    accelerator: str | None = None
+
+
+class BackendFacts(Record):
+    name: str
+    label: str | None = None
+    package: str | None = None
+    version: str | None = None
+    environment: str | None = None
+    options: dict[str, bool | int | float | str] = {}
+    offloaded: float | None = None
+    requested: Setting
+    actual: Setting | None = None
+    operators_by_precision: dict[str, int] | None = None
+
+
+class InputFacts(Record):
+    name: str
+    dtype: str
+    shape: list[int]
+    values: str
+
+
+class Latency(Record):
+    median: float
+    ci95: list[float] | None
+    mean: float
+    std: float | None
+    min: float
+    max: float
+    p90: float | None
+    p95: float | None
+    p99: float | None
+    clipped_mean: float
+    clipped_std: float | None
+    runs: int
+    trials: int
+
+
+class Spread(Record):
+    median: float
+    p99: float | None
+
+
+class Pipeline(Record):
+    pre: Spread
+    post: Spread
+    total: Spread
+
+
+class Paced(Record):
+    miss_rate: float
+
+
+class Sustained(Record):
+    throttled_after_s: float | None
+    slowdown: float | None
+
+
+class Phases(Record):
+    load: float
+    prepare: float
+    first_run: float
+    warmup: float
+
+
+class PhaseMemory(Record):
+    rss: float | None
+    hwm: float | None
+    pss: float | None
+
+
+class Memory(Record):
+    peak_rss: float | None = None
+    accelerator: float | None = None
+    load: PhaseMemory | None = None
+    prepare: PhaseMemory | None = None
+    execute: PhaseMemory | None = None
+
+
+class OutputFacts(Record):
+    name: str
+    dtype: str
+    shape: list[int]
+    argmax: int | None
+    max_abs_error: float | None = None
+    mean_abs_error: float | None = None
+    std_abs_error: float | None = None
+    cosine: float | None = None
+
+
+class Power(Record):
+    mean_w: float
+    peak_w: float | None = None
+    idle_w: float | None = None
+    energy_mj_per_run: float
+    source: str
+    scope: Literal["chip", "module", "board"]
+
+
+class Accuracy(Record):
+    metric: str
+    value: float
+    drop: float | None
+
+
+class Validity(Record):
+    verdict: Literal["trusted", "noisy", "invalid"]
+    reasons: list[str]
+
+
+class Result(Record):
+    job: str
+    key: str
+    axes: Axes
+    status: Status
+    error: JobError | None = None
+    notes: list[str] = []
+    model: ModelFacts
+    device: DeviceFacts
+    backend: BackendFacts
+    inputs: list[InputFacts] | None = None
+    inputs_sha256: str | None = None
+    latency_ms: Latency | None = None
+    batch: int | None = None
+    fps: float | None = None
+    pipeline_ms: Pipeline | None = None
+    paced: Paced | None = None
+    sustained: Sustained | None = None
+    windows: list[list[float]] | None = None
+    phases_ms: Phases | None = None
+    memory_mib: Memory | None = None
+    outputs: list[OutputFacts] | None = None
+    reference: None = None
+    ops: None = None
+    power: Power | None = None
+    accuracy: Accuracy | None = None
+    validity: Validity | None = None
+
+
+class GateResult(Record):
+    require: str
+    where: str | None
+    holds: bool
+    failing_jobs: list[str]
+
+
+class RunFacts(Record):
+    id: str
+    name: str
+    tags: dict[str, str]
+    started_at: str
+    finished_at: str | None
+
+
+class RunDocument(Record):
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    run: RunFacts
+    results: list[Result]
+    gates: list[GateResult]

@@ -1,0 +1,166 @@
+"""What a sweep file may hold."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from benchfarm.spec.errors import BadInput
+from benchfarm.spec.fields import Many, Name, PathText, Seconds, Section, Size, Whole, refusal, whole_number
+
+MAX_JOBS = 100_000
+MAX_RUNS = 10_000_000
+_BACKEND_ALIASES = {
+    "onnx": "onnxruntime",
+    "litert": "tflite",
+    "pytorch": "torch",
+    "engine": "tensorrt",
+    "pb": "graphdef",
+}
+_DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_DTYPE_ALIASES |= {"double": "float64", "long": "int64", "str": "string"}
+
+
+def backend_name(text: str) -> str:
+    return _BACKEND_ALIASES.get(text.lower(), text.lower())
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _accelerator(text: str) -> str:
+    if not re.fullmatch(r"cpu|(cuda|dla|npu|gpu|tpu)(:\d+)?", text.lower()):
+        raise refusal(f'unknown accelerator "{text}"', "Use cpu, cuda, dla, npu, gpu or tpu, with an optional :INDEX.")
+    return text.lower()
+
+
+def _image_size(value: Any) -> Any:
+    sides = [whole_number(side.strip()) for side in re.split("[xX×]", str(value))]
+    if len(sides) > 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise refusal(f'"{value}" is not an image size', "Write one side, such as 640, or HEIGHTxWIDTH: 480x640.")
+    return sides[0], sides[-1]
+
+
+def _selector(value: Any) -> Any:
+    if isinstance(value, dict):
+        mend = "List the devices' names, globs or labels."
+        raise refusal("selecting with all, not and count is not supported by this version of benchfarm", mend)
+    return value
+
+
+DType = Literal[
+    "float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64", "bool", "string",
+]  # fmt: skip
+Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_lower_case)]
+ImageSize = Annotated[tuple[int, int], BeforeValidator(_image_size, json_schema_input_type=int | str)]
+Selectors = Many[Annotated[Name, BeforeValidator(_selector)]]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$"), BeforeValidator(_lower_case)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class InputSpec(Section):
+    shape: list[Size] | None = None
+    dtype: Annotated[DType, BeforeValidator(lambda v: _DTYPE_ALIASES.get(str(v).lower(), str(v).lower()))] | None = None
+    range: Annotated[list[Number], Field(min_length=2, max_length=2)] | None = None
+    value: Annotated[JsonValue, BeforeValidator(lambda v: v.tolist() if hasattr(v, "tolist") else v)] = None
+    file: PathText | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "InputSpec":
+        given = [key for key in ("range", "value", "file") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise refusal(f"{' and '.join(given)} are both given", "Keep one of range, value and file.", (given[1],))
+        if self.range and self.range[0] >= self.range[1]:
+            raise refusal("this range is empty", "Write [low, high]; the upper end is left out.", ("range",))
+        return self
+
+
+class BackendSpec(Section):
+    shorthand = "name"
+    reserved = ("fallback", "power_mode", "cpus", "convert")
+
+    name: Annotated[Name, AfterValidator(backend_name)] | None = None  # Default: that of each model's format.
+    label: Name | None = None
+    precision: Many[Precision] | None = None
+    threads: Many[Annotated[Whole, Field(ge=1, le=4096)]] | None = None
+    accelerator: Many[Annotated[str, AfterValidator(_accelerator)]] | None = None
+    environment: Many[Name] | None = None
+    options: dict[str, JsonValue] = {}
+    devices: Selectors | None = None
+
+    def axes(self) -> dict[str, list[Any]]:
+        given = {name: getattr(self, name) for name in ("precision", "threads", "accelerator", "environment")}
+        return {name: list(dict.fromkeys(values)) for name, values in given.items() if values}
+
+    def count(self) -> int:
+        return math.prod(map(len, self.axes().values()))
+
+
+class ModelSpec(Section):
+    shorthand = "path"
+    reserved = ("dataset", "calibration", "artifacts", "task", "preprocess")
+
+    path: PathText
+    name: Name | None = None
+    sha256: Sha256 | None = None
+    signature: Many[Name] | None = None
+    dims: dict[str, Many[Size]] = {}
+    imgsz: Many[ImageSize] | None = None
+    inputs: dict[str, InputSpec] = {}
+    backends: Many[BackendSpec] | None = None
+    devices: Selectors | None = None
+    trust: bool = False
+
+
+class Measure(Section):
+    reserved = ("delay_ms", "check", "profile", "mode", "rate_hz", "duration_s", "cooldown_c")
+
+    trials: Annotated[Whole, Field(ge=1, le=1000)] = 3
+    warmup: Annotated[Whole, Field(ge=0, le=MAX_RUNS)] | None = None
+    runs: Annotated[Whole, Field(ge=1, le=MAX_RUNS)] | None = None
+    min_time_s: Seconds | None = None
+    max_time_s: Annotated[Seconds, Field(gt=0)] | None = None
+    timeout_s: Annotated[Seconds, Field(ge=0.01)] = 600
+    build_timeout_s: Annotated[Seconds, Field(ge=0.01)] | None = None
+    seed: Annotated[Whole, Field(ge=0)] = 1
+
+    @model_validator(mode="after")
+    def _ordered_times(self) -> "Measure":
+        if self.min_time_s and self.max_time_s and self.min_time_s > self.max_time_s:
+            raise refusal("min_time_s is above max_time_s", "Lower the one or raise the other.", ("min_time_s",))
+        return self
+
+
+class GateSpec(Section):
+    shorthand = "require"
+
+    require: str
+    where: str | None = None
+
+
+class Sweep(Section):
+    name: Name | None = None
+    inventory: PathText | None = None
+    models: Many[ModelSpec]
+    backends: Many[BackendSpec] | None = None
+    devices: Selectors | None = None
+    measure: Measure = Field(default_factory=Measure)
+    gates: Annotated[Many[GateSpec] | None, BeforeValidator(lambda gates: gates or None)] = None
+
+    def least_jobs(self) -> int:
+        """A lower bound that needs no file and no device."""
+        shared = sum(backend.count() for backend in self.backends or ()) or 1
+        return sum(
+            math.prod(len(set(sizes)) for sizes in model.dims.values())
+            * (len(set(model.imgsz or ())) or 1)
+            * (sum(backend.count() for backend in model.backends or ()) or shared)
+            for model in self.models
+        )
+
+
+def too_many_jobs(count: int) -> BadInput:
+    message = f"the sweep has {count:,} jobs or more, and the limit is {MAX_JOBS:,}"
+    return BadInput(message, "Shorten its axes, or split it into several sweeps.", ("models",))

@@ -1,0 +1,48 @@
+"""The store's format. Its version is the number of migrations that have been applied."""
+
+import sqlite3
+from collections.abc import Callable
+
+from benchfarm.spec.errors import FarmError
+
+
+def _create(database: sqlite3.Connection) -> None:
+    database.execute("""
+        CREATE TABLE runs (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, user TEXT NOT NULL, tags_json TEXT NOT NULL,
+            started_at TEXT NOT NULL, finished_at TEXT, gates_json TEXT NOT NULL
+        )""")
+    database.execute("CREATE TABLE plans (run_id TEXT PRIMARY KEY REFERENCES runs, plan_json TEXT NOT NULL)")
+    database.execute("""
+        CREATE TABLE jobs (
+            id TEXT PRIMARY KEY, run_id TEXT NOT NULL REFERENCES runs, position INTEGER NOT NULL, key TEXT NOT NULL,
+            status TEXT NOT NULL, attempt INTEGER NOT NULL, result_json TEXT
+        )""")
+    database.execute("CREATE INDEX jobs_by_status ON jobs (run_id, status)")
+    database.execute("""
+        CREATE TABLE rounds (
+            job_id TEXT NOT NULL REFERENCES jobs, attempt INTEGER NOT NULL, name TEXT NOT NULL,
+            outputs_sha256 TEXT, report_zlib BLOB NOT NULL, PRIMARY KEY (job_id, attempt, name)
+        )""")
+
+
+# Append only: a released step never changes. Each needs a store of the format before it in tests/stores.
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create]
+
+
+def migrate(database: sqlite3.Connection) -> None:
+    if _version(database) == len(MIGRATIONS):
+        return
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        # Asked again under the lock, since another process may just have done it.
+        for migration in MIGRATIONS[_version(database) :]:
+            migration(database)
+        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _version(database: sqlite3.Connection) -> int:
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(MIGRATIONS):
+        raise FarmError(f"the store has format {version}, and this benchfarm reads up to {len(MIGRATIONS)}: upgrade it")
+    return version
