@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 # These take float activations, and multiply in int8.
 _DYNAMIC_INT8 = re.compile(r"DynamicQuantize(MatMul|LSTM)")
-_CONVERSIONS = re.compile(r"Cast|(Dynamic)?(Deq|Q)uantizeLinear")
 
 
 class OnnxRuntimeBackend(Backend):
@@ -85,7 +84,7 @@ class OnnxRuntimeBackend(Backend):
             operands = details.get("input_type_shape", [])
             if _DYNAMIC_INT8.fullmatch(operator):
                 yield operator, "int8"
-            elif operands and not _CONVERSIONS.fullmatch(operator):
+            elif operands:
                 # Without a weight, the first operand may be a mask or an index: the result tells more.
                 telling = operands if precision.is_multiply_add(operator) else details.get("output_type_shape")
                 yield operator, next(iter((telling or operands)[0]))

@@ -11,7 +11,8 @@ _NAMES = {
     "uint8": "int8", "qint8": "int8", "quint8": "int8", "bytes_": "string", "bool_": "bool",
 }  # fmt: skip
 _ARITHMETIC = ("fp32", "fp16", "bf16", "fp64", "int8", "int16")
-_MULTIPLY_ADD = re.compile(r"conv(?!ert)|mat_?mul|gemm|linear$|fully_connected|lstm|gru|rnn|attention|einsum", re.I)
+_MULTIPLY_ADD = re.compile(r"conv(?!ert)|mat_?mul|gemm|::linear|fully_connected|lstm|gru|rnn|attention|einsum", re.I)
+_CONVERSION = re.compile(r"cast|(dynamic|de)?quantize(linear)?|aten::(to|(de)?quantize.*)", re.I)
 
 
 def is_multiply_add(operator: str) -> bool:
@@ -19,11 +20,12 @@ def is_multiply_add(operator: str) -> bool:
 
 
 def count_operators(operators: Iterable[tuple[str, str]]) -> dict[str, int]:
-    """Count (operator, element type) pairs by precision: the multiply-add ones, or all if there are none."""
+    """Count (operator, element type) pairs by precision: the multiply-add ones, else those that come closest."""
     named = [(operator, _NAMES.get(element, element)) for operator, element in operators]
     heavy = [precision for operator, precision in named if is_multiply_add(operator)]
-    arithmetic = [precision for _, precision in named if precision in _ARITHMETIC]
-    return dict(Counter(heavy or arithmetic or [precision for _, precision in named]))
+    computing = [precision for operator, precision in named if not _CONVERSION.fullmatch(operator)]
+    arithmetic = [precision for precision in computing if precision in _ARITHMETIC]
+    return dict(Counter(heavy or arithmetic or computing or [precision for _, precision in named]))
 
 
 def dominant(counts: dict[str, int]) -> str | None:

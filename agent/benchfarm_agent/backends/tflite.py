@@ -13,8 +13,6 @@ from benchfarm_agent.backends.base import Actual, Backend
 if TYPE_CHECKING:
     from benchfarm_agent.worker.tensors import Tensor
 
-_NOT_COMPUTE = ("DELEGATE", "QUANTIZE", "DEQUANTIZE", "CAST")
-
 
 class TfliteBackend(Backend):
     formats = ("tflite",)
@@ -99,5 +97,5 @@ class TfliteBackend(Backend):
                 # Float activations with int8 weights are quantised on the fly. fp16 weights arrive here as fp32.
                 types = [self._tensor(index)["dtype"].__name__ for index in operator["inputs"][:3] if index >= 0]
                 yield name, next(kind for kind in ("int16", "int8", "uint8", "float32", types[0]) if kind in types)
-            elif name not in _NOT_COMPUTE and len(operator["outputs"]):
-                yield name, self._tensor(operator["outputs"][0])["dtype"].__name__
+            elif name != "DELEGATE":
+                yield from ((name, self._tensor(index)["dtype"].__name__) for index in operator["outputs"])

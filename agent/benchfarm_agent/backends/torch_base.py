@@ -110,6 +110,6 @@ def _outermost_operators(events: Sequence[Any]) -> Iterator[tuple[str, str]]:
         if not is_operator(event) or is_operator(event.cpu_parent):
             continue
         if event.name.startswith("quantized::"):
-            yield event.name.replace("_dynamic", "").replace("_relu", ""), "int8"
+            yield event.name, "int8"
         elif event.input_dtypes and event.input_dtypes[0] not in ("", "Scalar", "ScalarList", "TensorList"):
             yield event.name, _PROFILED_TYPES.get(event.input_dtypes[0], event.input_dtypes[0])

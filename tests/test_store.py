@@ -1,0 +1,52 @@
+"""The store's format."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from benchfarm.store import migrations
+from benchfarm.store.database import Store
+
+
+def version(path):
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_store_from_a_newer_version_is_refused_and_left_alone(farm):
+    farm.run("runs")
+    path = farm.home / "store/farm.sqlite"
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 99")
+
+    assert "the store has format 99" in farm.run("runs", status=3).stderr
+    assert "the store has format 99" in farm.run("bench", "tiny.onnx", status=3).stderr
+    assert version(path) == 99
+
+
+def test_a_migration_is_applied_whole_or_not_at_all(tmp_path, monkeypatch):
+    path = tmp_path / "farm.sqlite"
+    Store(path).close()
+    before = version(path)
+
+    def add_table(database):
+        database.execute("CREATE TABLE later (x)")
+
+    def fail(database):
+        raise RuntimeError
+
+    monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, add_table, fail])
+    with pytest.raises(RuntimeError):
+        Store(path)
+    assert version(path) == before
+
+    migrations.MIGRATIONS.pop()
+    Store(path).close()
+    assert version(path) == before + 1
+
+
+def test_a_damaged_store_is_named(farm):
+    farm.write("not a database" * 100, "home/store/farm.sqlite")
+
+    assert "cannot use the store" in farm.run("results", status=3).stderr
