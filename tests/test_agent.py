@@ -1,4 +1,4 @@
-"""The agent by itself, over real gRPC. It runs on the oldest Python at hand, with none of the orchestrator's libraries."""
+"""The agent by itself, over real gRPC. It runs on the oldest Python at hand, without our other libraries."""
 
 import os
 import subprocess

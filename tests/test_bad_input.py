@@ -67,7 +67,7 @@ ENTRY = "models:\n  - path: tiny.onnx\n"
         (TINY + "measure: {runs: 10}\ngates: [latency_ms.p99 < 5]\n", ["needs 662 samples", "measure.runs to 221"]),
         (TINY + "#" * (1 << 20), ["larger than 1 MiB"]),
         (ALIAS_BOMB, ["more than 200,000 values"]),
-        ("models: " + "[" * 100_000, ["nested more than"]),
+        ("models: " + "[" * 100, ["nested more than"]),
         (ENTRY + f"    dims: {{batch: {[*range(400)]}}}\nbackends: {{threads: {[*range(1, 400)]}}}", ["159,600 jobs"]),
     ],
     ids=lambda value: str(value)[-40:],

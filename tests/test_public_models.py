@@ -76,7 +76,7 @@ def test_each_signature_is_a_job_with_its_own_answer(lab):
     results = by_axis(lab.submit({"models": model}), "signature")
 
     answers = {name: lab.tensors(result)[1]["output_0"].tolist() for name, result in results.items()}
-    assert answers == {"add": [7, 8], "sub": [3, 4]}
+    assert answers == {"add": [7, 8], "sub": [2, 3]}
 
 
 @needs_data

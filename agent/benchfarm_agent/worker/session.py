@@ -89,6 +89,8 @@ class Session:
         self._observation["samples_ns"] = base64.b64encode(samples_ns).decode()
 
     def _describe(self) -> None:
+        if self._restore_inputs:
+            self._restore_inputs()
         del self._run  # It may hold the model, which the adapter may want to load again.
         self._observation["actual"] = dataclasses.asdict(self._backend.describe())
 

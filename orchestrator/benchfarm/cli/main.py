@@ -1,5 +1,6 @@
 """The entry point, and the exit statuses."""
 
+import io
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def main() -> None:
     # SIGINT too: a shell starts background jobs with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Results are UTF-8 in any locale.
     try:
         app(prog_name="farm")
     except (BadInput, FarmError, OSError) as error:

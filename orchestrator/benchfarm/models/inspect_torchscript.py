@@ -1,8 +1,8 @@
 """Reading an archive of `torch.jit.save`, without torch and without running its pickles."""
 
 import ast
+import io
 import pickle
-import pickletools
 import re
 import zipfile
 from dataclasses import dataclass
@@ -20,20 +20,28 @@ _SCALARS = {"int": "int64", "float": "float64", "bool": "bool"}
 
 
 @dataclass(frozen=True)
-class _Example:
+class _Tensor:
     dtype: str
     shape: list[int]
-    storage: str
 
 
-class _ExampleReader(pickle.Unpickler):
+class _Reader(pickle.Unpickler):
     """Every name in the pickle gets a stand-in, so nothing of the file's is imported or called."""
 
+    def __init__(self, entry: zipfile.Path) -> None:
+        super().__init__(io.BytesIO(entry.read_bytes()))
+        self.storages: set[str] = set()
+        self.objects: list[tuple[str, Any]] = []  # The class and the state of each. The root module is the last.
+        self.content = self.load()
+
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("__torch__"):
+            return type(name, (), {"__setstate__": lambda _, state: self.objects.append((f"{module}.{name}", state))})
         if name.endswith("Storage"):
+            self.storages.add(name.removesuffix("Storage"))
             return _DTYPES.get(name.removesuffix("Storage"), name)
         if name == "_rebuild_tensor_v2":
-            return lambda storage, _offset, shape, *_: _Example(storage[1], list(shape), storage[2])
+            return lambda storage, _offset, shape, *_: _Tensor(storage[1], list(shape))
         return lambda value=None, *_: value
 
     def persistent_load(self, pid: Any) -> Any:
@@ -43,23 +51,24 @@ class _ExampleReader(pickle.Unpickler):
 def inspect(path: Path) -> ModelInfo:
     with zipfile.ZipFile(path) as archive:
         root = zipfile.Path(archive, archive.namelist()[0].partition("/")[0] + "/")
-        state, constants = (_globals(root / name) for name in ("data.pkl", "constants.pkl"))
-        module, class_name = state[0]
+        state, constants = _Reader(root / "data.pkl"), _Reader(root / "constants.pkl")
+        module, _, class_name = state.objects[-1][0].rpartition(".")
         inputs = _parameters((root / "code" / f"{module.replace('.', '/')}.py").read_text("utf-8"), class_name)
-        storages = {name.removesuffix("Storage") for _, name in state + constants}
-        info = ModelInfo("torchscript", {None: inputs}, shapes_are_examples=True)
-        info.precisions = {_PRECISIONS[storage] for storage in storages if storage in _PRECISIONS}
-        if (root / "traced_inputs.pkl").exists():
-            with (root / "traced_inputs.pkl").open("rb") as file:
-                examples = _ExampleReader(file).load().get("forward", [])
-            for each, example in zip(inputs, examples, strict=False):
-                if isinstance(example, _Example):
-                    _adopt(each, example, root, info)
+        traced = root / "traced_inputs.pkl"
+        examples = _Reader(traced).content.get("forward", []) if traced.exists() else []
+    info = ModelInfo("torchscript", {None: inputs}, shapes_are_examples=True)
+    info.precisions = {_PRECISIONS[name] for name in state.storages | constants.storages if name in _PRECISIONS}
+    for each, example in zip(inputs, examples, strict=False):
+        if isinstance(example, _Tensor):
+            each.dtype, each.shape = example.dtype, list(example.shape)
+            if len(example.shape) > 1 and info.example_sizes.setdefault("batch", example.shape[0]) == example.shape[0]:
+                each.shape[0] = "batch"
+    # Which input indexes which table is hidden in the code. The smallest table is safe for all.
+    embeddings = [fields for name, fields in state.objects if name.endswith((".Embedding", ".EmbeddingBag"))]
+    tables = [fields.get("weight") for fields in embeddings if isinstance(fields, dict)]
+    for each in inputs:
+        each.uses += [Use("index", "Embedding", table.shape[0]) for table in tables if isinstance(table, _Tensor)]
     return info
-
-
-def _globals(entry: zipfile.Path) -> list[list[str]]:
-    return [str(name).split() for code, name, _ in pickletools.genops(entry.read_bytes()) if code.name == "GLOBAL"]
 
 
 def _parameters(source: str, class_name: str) -> list[InputInfo]:
@@ -78,14 +87,3 @@ def _parameters(source: str, class_name: str) -> list[InputInfo]:
             info.shape, info.uses = [], [Use("shape", "forward")] if kind == "int" else []
         inputs.append(info)
     return inputs
-
-
-def _adopt(info: InputInfo, example: _Example, root: zipfile.Path, model: ModelInfo) -> None:
-    info.dtype, info.shape = example.dtype, list(example.shape)
-    if len(example.shape) > 1 and model.example_sizes.setdefault("batch", example.shape[0]) == example.shape[0]:
-        info.shape[0] = "batch"
-    if example.dtype in ("int32", "int64"):
-        # The code does not say how large its tables are, but the example's values are known to fit.
-        stored = (root / "traced_inputs" / example.storage).read_bytes()
-        values = memoryview(stored).cast("i") if example.dtype == "int32" else memoryview(stored).cast("q")
-        info.uses.append(Use("index", "the traced example", max(max(values, default=0), 0) + 1))

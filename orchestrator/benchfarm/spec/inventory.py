@@ -4,7 +4,7 @@ import os
 import shutil
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from benchfarm.spec.document import Document
 from benchfarm.spec.errors import BadInput
@@ -16,7 +16,7 @@ _Word = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 class DeviceSpec(Section):
     reserved = ("port", "ssh", "install", "tune", "power_meter", "power_cycle")
 
-    host: Name | None = None
+    host: Annotated[Name, AfterValidator(str.lower)] | None = None
     labels: Annotated[Many[Name] | None, BeforeValidator(lambda labels: labels or None)] = None
     environments: dict[_Word, PathText] = {}
     env: dict[_Word, Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}

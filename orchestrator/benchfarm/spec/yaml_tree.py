@@ -3,6 +3,7 @@
 Every scalar stays text until a field says what it should be, so `no`, `01` and `1e-3` never change on the way.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,12 @@ MAX_NODES = 200_000
 MAX_DEPTH = 40
 _NULLS = ("", "~", "null", "Null", "NULL")
 _STANDARD_TAG = "tag:yaml.org,2002:"
+_SYNTAX_MENDS = (
+    (rb"^```", "Remove the ``` lines, which belong to Markdown."),
+    (rb"^ *\t", "Indent with spaces, not tabs."),
+    (rb"\xc2\xa0", "The file holds a no-break space, as text copied from a web page often does. Use a plain one."),
+    (rb"", 'Check the indentation; close quotes and brackets; quote text that starts with * or holds ": ".'),
+)
 
 
 class Mapping(dict[str, Any]):
@@ -43,7 +50,7 @@ def parse(content: bytes, name: str) -> Any:
         mark = opened or error.problem_mark
         raise BadInput(
             f"this is not valid YAML: {error.problem}" + (f" ({error.context})" if error.context else ""),
-            'Indent with spaces, not tabs; close quotes and brackets; quote text that starts with * or holds ": ".',
+            next(mend for pattern, mend in _SYNTAX_MENDS if re.search(pattern, content, re.MULTILINE)),
             source=f"{name}:{mark.line + 1}" if mark else name,
         ) from None
     except yaml.reader.ReaderError as error:
