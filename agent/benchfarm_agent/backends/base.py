@@ -42,6 +42,30 @@ class Actual:
     operators_by_precision: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Census:
+    """The model as its file has it, at the shapes that it was prepared for. None means unknown."""
+
+    layers: int | None = None
+    params: int | None = None
+    flops: int | None = None  # Two for each multiply-add, in one run.
+    is_stateful: bool = False  # A run changes what later runs give.
+    is_random: bool = False
+    selects: bool = False  # It picks or orders by value (arg max, top k, NMS), so a near tie can change much.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One operator as the runtime executed it. The figures are for one run of the model."""
+
+    name: str
+    type: str
+    time_ns: float
+    accelerator: str
+    flops: int | None = None
+    moved_bytes: int | None = None  # Its inputs, weights and outputs.
+
+
 class Backend(ABC):
     """Import the runtime in `start`, not with the module: probes read these attributes where it is absent."""
 
@@ -50,6 +74,8 @@ class Backend(ABC):
     modules: ClassVar[Mapping[str, tuple[str, ...]]]
     # Each option's type (bool, int, float or str), or its choices.
     options: ClassVar[Mapping[str, type | tuple[str, ...]]] = {}
+    # What makes the runtime compute a reference: no delegate.
+    reference_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -77,7 +103,10 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-        """Return the call to time. It starts from `inputs`, and returns once all outputs are in host memory."""
+        """Return the call to time. It starts from `inputs`, and returns once all outputs are in host memory.
+
+        The output check calls this again, with other values in the same shapes.
+        """
 
     @abstractmethod
     def outputs(self, returned: Any) -> list[Tensor]:
@@ -86,3 +115,11 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> Actual:
         """Called last, after all timing."""
+
+    def census(self) -> Census:
+        """Called last, on the reference's worker."""
+        return Census()
+
+    def profile(self, runs: int) -> list[Kernel]:
+        """Called last, on a worker of its own. In the order of execution, with no time counted twice."""
+        raise BackendError("unsupported", "this backend has no per-operator profile")

@@ -18,6 +18,7 @@ class TfliteBackend(Backend):
     formats = ("tflite",)
     modules: ClassVar = {"ai_edge_litert": ("ai-edge-litert",), "tflite_runtime": ("tflite-runtime",)}
     options: ClassVar = {"xnnpack": bool}
+    reference_options: ClassVar = {"xnnpack": False}
 
     def start(self) -> str:
         version = super().start()
