@@ -6,5 +6,3 @@ models:
   - path: models/*.tflite
     dims: {batch: 1}
     backends: {name: tflite, threads: [1, 2]}
-gates:
-  - latency_ms.median <= 1000

@@ -21,10 +21,10 @@ def scale_model(path, factor=2.0):
     return onnx_model(path, text, {"factor": np.float32(factor)})
 
 
-def matmul_model(path, side, dtype="float32", rows=None, **save_options):
+def matmul_model(path, side, dtype="float32", **save_options):
     kind = {"float32": "float"}.get(dtype, dtype)
     weights = (np.random.default_rng(0).random((side, side), np.float32) / side).astype(dtype)
-    text = f"({kind}[{rows or side}, {side}] x) => ({kind}[{rows or side}, {side}] y) {{ y = MatMul(x, w) }}"
+    text = f"({kind}[{side}, {side}] x) => ({kind}[{side}, {side}] y) {{ y = MatMul(x, w) }}"
     return onnx_model(path, text, {"w": weights}, **save_options)
 
 
@@ -46,9 +46,9 @@ def tflite_int8_copy(path):
     return path
 
 
-def tflite_matmul(path, side, weights_dtype="float32"):
+def tflite_matmul(path, side, weights_dtype="float32", rows=None):
     graph = TfliteGraph()
-    x, y = (graph.tensor(name, [side, side]) for name in "xy")
+    x, y = (graph.tensor(name, [rows or side, side]) for name in "xy")
     weights = graph.constant("w", np.full((side, side), 1 / side, weights_dtype))
     if weights_dtype == "float16":
         stored, weights = weights, graph.tensor("w32", [side, side])

@@ -55,6 +55,9 @@ class Farm:
         folder.mkdir(parents=True, exist_ok=True)
         lock_file = lock_file or folder / "host.lock"
         self.env = {**os.environ, "FARM_HOME": str(self.home), "FARM_LOCK_FILE": str(lock_file)}
+        # A system with no sensors: other tests keep this machine busy, and the farm would measure again.
+        self.system = folder / "system"
+        self.env["FARM_SYSTEM_ROOT"] = str(self.system)
         self._written = 0
         self._started = []
 

@@ -104,7 +104,7 @@ def test_a_round_runs_once_and_is_kept_through_a_restart_until_it_is_forgotten(a
 
 
 def test_a_workers_peak_memory_is_its_own(agent):
-    assert 10 << 20 < agent.run(agent.round()).observations[-1].peak_rss_bytes < 100 << 20
+    assert 10 << 20 < agent.run(agent.round()).observations[-1].memory.hwm_bytes < 100 << 20
 
 
 def test_only_this_farms_coordinator_commands_an_agent(agent, tmp_path):

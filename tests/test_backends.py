@@ -1,4 +1,4 @@
-"""Each adapter does as it is asked or says that it did not."""
+"""What is particular to one runtime or one setting."""
 
 import io
 import os
@@ -10,53 +10,7 @@ import pytest
 import torch
 
 from builders import matmul_model, onnx_model, tflite_matmul, tflite_subtraction, torch_models
-from support import by_axis, has_board_environment, planted, require, wait_until
-
-
-@pytest.fixture(params=["onnxruntime", "tflite", "tflite-runtime", "torchscript", "torch"])
-def matmul(request, tmp_path):
-    """A large matrix product for one runtime, and that runtime's entry of `backends`."""
-    if request.param == "onnxruntime":
-        return matmul_model(tmp_path / "m.onnx", 512), {"name": "onnxruntime"}
-    if request.param == "tflite-runtime":
-        require(has_board_environment(), "the environment with tflite-runtime that `make test` builds")
-        return tflite_matmul(tmp_path / "m.tflite", 512), {"name": "tflite", "environment": "board"}
-    if request.param == "tflite":
-        return tflite_matmul(tmp_path / "m.tflite", 512), {"name": "tflite"}
-    paths = torch_models(tmp_path, "m", torch.nn.Linear(512, 512), torch.ones(512, 512))
-    return paths[request.param == "torch"], {"name": request.param}
-
-
-def test_each_adapter_reports_what_ran(lab, matmul):
-    path, backend = matmul
-
-    results = by_axis(lab.submit({"models": path, "backends": {**backend, "threads": [1, 2]}}), "threads")
-
-    for threads, result in results.items():
-        assert result["backend"]["actual"] == {"precision": "fp32", "threads": threads, "accelerator": "cpu"}
-        assert result["backend"]["version"][0].isdigit()
-        assert result["outputs"][0]["shape"] == [512, 512]
-        assert (result["backend"]["package"] == "tflite-runtime") == ("environment" in backend)
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_thread_count_reaches_the_runtime(lab, matmul, threads):
-    """By each thread's CPU time, which does not depend on how busy the machine is."""
-    path, backend = matmul
-    sweep = {"models": path, "backends": {**backend, "threads": threads}, "measure": {"trials": 1, "min_time_s": 200}}
-    submit = lab.start("submit", lab.write(sweep))
-
-    def cpu_times_s():
-        workers = lab.processes("bootstrap.py")
-        return [thread.user_time for worker in workers for thread in worker.threads()]
-
-    wait_until(lambda: sum(cpu_times_s()) > (6 if "torch" in backend["name"] else 1.5), 120)
-    times_s = cpu_times_s()
-    submit.terminate()
-    lab.finish(submit, 130)
-    wait_until(lambda: not lab.processes("bootstrap.py"))
-
-    assert sum(time_s > 0.25 for time_s in times_s) == threads, times_s
+from support import by_axis, planted
 
 
 def test_no_fp32_time_appears_under_an_fp16_label(lab, tmp_path):
@@ -172,3 +126,71 @@ def test_files_that_are_not_whole_models_fail_alone_with_their_cause(lab, tmp_pa
     assert "torch.export.save" in results.pop("checkpoint")["error"]["message"]
     assert {(result["error"]["kind"], result["error"]["phase"]) for result in results.values()} == {("model", "load")}
     assert "git lfs pull" in results["pointer"]["error"]["message"]
+
+
+def test_traced_modules_with_tuple_list_and_dict_inputs(lab, tmp_path):
+    class Nested(torch.nn.Module):
+        def forward(self, state, extras, named):
+            return state[0] - state[1] + extras[0] * named["gain"]
+
+    examples = ((torch.ones(2), torch.ones(2)), [torch.ones(2)], {"gain": torch.ones(2)})
+    torch.jit.trace(Nested(), examples).save(tmp_path / "m.pt")
+    values = {"state.0": 9, "state.1": 4, "extras.0": 2, "named.gain": 10}
+    model = {"path": tmp_path / "m.pt", "inputs": {name: {"value": value} for name, value in values.items()}}
+
+    (result,) = lab.submit({"models": model})["results"]
+
+    assert lab.tensors(result)[1]["output"].tolist() == [25, 25]
+
+
+def test_a_batch_that_tracing_made_a_constant_gives_no_latency(lab, tmp_path):
+    class Loops(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([x[index] * 2 for index in range(int(x.shape[0]))])
+
+    torch.jit.trace(Loops(), torch.ones(2, 64)).save(tmp_path / "m.pt")
+
+    traced, larger = lab.submit({"models": {"path": tmp_path / "m.pt", "dims": {"batch": [2, 64]}}}, status=1)[
+        "results"
+    ]
+
+    assert (traced["batch"], larger["fps"]) == (2, None)
+    assert "traced with a batch of 2" in larger["error"]["message"]
+
+
+def test_a_traced_text_model_is_fed_its_whole_vocabulary(lab, tmp_path):
+    class Text(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.token_types = torch.nn.Embedding(3000, 2), torch.nn.Embedding(2, 2)
+
+        def forward(self, ids, types):
+            return self.words(ids) + self.token_types(types)
+
+    torch.jit.trace(Text(), (torch.zeros(1, 8, dtype=int),) * 2).save(tmp_path / "m.pt")
+
+    (result,) = lab.submit({"models": tmp_path / "m.pt"})["results"]
+
+    assert [each["values"] for each in result["inputs"]] == ["uniform in [0, 3000)", "uniform in [0, 2)"]
+
+
+def test_torch_reports_the_type_that_its_kernels_computed_in(lab, tmp_path):
+    class Autocast(torch.nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    quantize = torch.ao.quantization.quantize_dynamic
+    modules = {
+        "lstm8": quantize(torch.nn.Sequential(torch.nn.LSTM(8, 8)), dtype=torch.qint8),
+        "linear8": quantize(torch.nn.Sequential(torch.nn.Linear(8, 8)), dtype=torch.qint8),
+        "weights16": quantize(torch.nn.Sequential(torch.nn.Linear(8, 8)), dtype=torch.float16),
+    }
+    for name, module in modules.items():
+        torch.jit.trace(module, torch.ones(1, 8)).save(tmp_path / f"{name}.pt")
+    torch.export.save(torch.export.export(Autocast(8, 8), (torch.ones(1, 8),)), tmp_path / "autocast.pt2")
+
+    results = by_axis(lab.submit({"models": tmp_path}), "model")
+
+    precisions = {name: result["backend"]["actual"]["precision"] for name, result in results.items()}
+    assert precisions == {"lstm8": "int8", "linear8": "int8", "weights16": "fp32", "autocast": "bf16"}

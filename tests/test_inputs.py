@@ -161,6 +161,19 @@ def test_a_model_that_writes_to_its_input_gets_the_same_data_every_run(lab, tmp_
     np.testing.assert_array_equal(outputs["output"], inputs["x"] * 2)
 
 
+def test_fps_counts_a_first_axis_only_where_it_is_a_batch(lab, tmp_path):
+    expected = {"8, 3, 4, 4": 8, "8, 10": 8, "16000": 1, "50, 1, 4": None, "3, 32, 32": None, "T, 1, 4": None, "?": 1}
+    for index, shape in enumerate(expected):
+        onnx_model(tmp_path / f"m{index}.onnx", f"(float[{shape}] x) => (float[] y) {{ y = Relu(x) }}")
+    told = {"path": tmp_path / "m4.onnx", "name": "told", "batch": 1}
+
+    results = lab.submit({"models": [tmp_path, told]})["results"]
+
+    assert [result["batch"] for result in results] == [*expected.values(), 1]
+    assert [result["fps"] is None for result in results] == [result["batch"] is None for result in results]
+    assert "set `batch`" in results[3]["notes"][-1]
+
+
 def test_what_cannot_be_guessed_names_the_input_and_the_key(lab, tmp_path):
     onnx_model(tmp_path / "shape.onnx", "(int64[2] size) => (float[] y) { y = ConstantOfShape(size) }")
     torch.jit.script(Doubles()).save(tmp_path / "scripted.pt")

@@ -15,6 +15,11 @@ def statuses(farm):
     return [result["status"] for result in farm.json("results")["results"]]
 
 
+def is_stuck(farm):
+    with suppress(FileNotFoundError):  # Rounds come and go.
+        return any("never returns" in log.read_text() for log in farm.home.glob("agents/*/scratch/*/0/log"))
+
+
 def start_stuck_run(farm, *arguments):
     """Five jobs, of which the third hangs for as long as the file `stuck` exists."""
     stuck, journal = farm.write("", "stuck"), farm.folder / "journal"
@@ -22,7 +27,7 @@ def start_stuck_run(farm, *arguments):
     backends[2] = planted("job2", journal=journal, mode=2, fault="hang", while_file=stuck)
     sweep = farm.write({"models": "tiny.onnx", "backends": backends, "measure": QUICK})
     submit = farm.start("submit", sweep, "--format", "json", *arguments)
-    wait_until(lambda: any("never returns" in log.read_text() for log in farm.home.glob("agents/*/scratch/*/0/log")))
+    wait_until(lambda: is_stuck(farm))
     return submit
 
 
@@ -170,6 +175,26 @@ def test_a_killed_client_frees_the_device_for_the_run_that_waits(farm):
 
     farm.finish(waiting)
     assert farm.processes("bootstrap.py") == []
+
+
+def test_resume_keeps_the_trials_that_finished(farm):
+    stuck, journal = farm.folder / "stuck", farm.folder / "journal"
+    backends = [
+        planted(f"job{n}", journal=journal, mode=n, fault="hang", while_file=stuck, run_ms=50) for n in range(2)
+    ]
+    sweep = farm.write({"models": "tiny.onnx", "backends": backends, "measure": {**QUICK, "trials": 4}})
+    submit = farm.start("submit", sweep, "-i", farm.planted_inventory())
+    wait_until(lambda: journal.exists() and len(jobs_started(farm)) >= 2)
+    stuck.touch()
+    wait_until(lambda: is_stuck(farm))
+    submit.terminate()
+    farm.finish(submit, 130)
+    stuck.unlink()
+
+    results = farm.json("resume")["results"]
+
+    assert [result["latency_ms"]["trials"] for result in results] == [4, 4]
+    assert len(jobs_started(farm)) == 9
 
 
 def test_resume_failed_runs_only_the_failed_jobs_again(farm):

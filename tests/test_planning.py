@@ -124,6 +124,9 @@ def test_only_selects_by_glob_axis_and_label(farm):
         ("N, 3, height, width", {"imgsz": "480x640"}, [1, 3, 480, 640]),
         ("?, ?, ?, 3", {"imgsz": 32, "dims": {"batch": 2}}, [2, 32, 32, 3]),
         ("sequence, batch, 8", {}, [128, 1, 8]),
+        ("points, 3", {}, [128, 3]),
+        ("unk__7, 3", {}, [1, 3]),
+        ("?", {}, [128]),
         ("batch, length", {"inputs": {"x": {"shape": [3, 5]}}}, [3, 5]),
     ],
 )
@@ -140,6 +143,17 @@ def test_a_dimension_that_is_a_formula_follows_its_parts(farm):
     (variant,) = plan(farm, {"models": {"path": "m.onnx", "dims": {"past": 7}}}).variants
 
     assert [feed.shape for feed in variant.feeds] == [[1, 7], [1, 8]]
+
+
+def test_options_tell_jobs_apart_unless_a_label_does(farm):
+    options = {"graph_optimization_level": "disable"}
+    backends = ["onnx", {"name": "onnx", "options": options}, {"name": "onnx", "label": "slow", "options": options}]
+
+    assert keys(farm, {"models": "tiny.onnx", "backends": backends}) == [
+        "tiny/onnxruntime/local",
+        "tiny/onnxruntime/local/options.graph_optimization_level=disable",
+        "tiny/slow/local",
+    ]
 
 
 def test_dry_run_lists_jobs_with_reasons_and_starts_nothing(farm):

@@ -61,12 +61,39 @@ def test_every_public_model_runs_or_says_why_not(lab, runtime):
         assert (result["status"] == "ok") == (not expected), (name, message)
         assert all(part in message for part in expected), (name, message)
         assert result["backend"]["package"] == runtime
+        assert expected or result["reference"]["draws"] >= 1, name
     helped = [
         {**model, "inputs": {name: {"value": value} for name, value in VALUES[model["name"]].items()}}
         for model in models
         if model["name"] in VALUES
     ]
     assert {result["status"] for result in lab.submit({"models": helped, "backends": backends})["results"]} == {"ok"}
+
+
+@needs_data
+def test_the_onnx_cases_give_their_stored_outputs(lab):
+    import onnx
+
+    cases = {path.parent.name: path.parent for path in PUBLIC_MODELS.glob("onnx/test_*/model.onnx")}
+    # This one stores its input in a wrapper that is not a tensor.
+    cases = {name: case for name, case in cases.items() if name not in CAUSES and "optional" not in name}
+    models = []
+    for name, case in cases.items():
+        names = [value.name for value in onnx.load(case / "model.onnx").graph.input]
+        inputs = {each: {"file": case / f"test_data_set_0/input_{index}.pb"} for index, each in enumerate(names)}
+        models.append({"path": case / "model.onnx", "name": name, "inputs": inputs})
+
+    results = by_axis(lab.submit({"models": models}), "model")
+
+    assert len(results) == 22
+    for name, result in results.items():
+        stored = sorted(cases[name].glob("test_data_set_0/output_*.pb"))
+        for path, output in zip(stored, lab.tensors(result)[1].values(), strict=True):
+            expected = onnx.numpy_helper.to_array(onnx.load_tensor(path))
+            if expected.dtype.kind == "f":
+                np.testing.assert_allclose(output, expected, rtol=1e-3, err_msg=name)
+            else:
+                assert output.tolist() == expected.tolist(), name
 
 
 @needs_data

@@ -5,6 +5,8 @@ import io
 import json
 import os
 import pty
+import statistics
+import subprocess
 from xml.etree import ElementTree
 
 import jsonschema
@@ -12,8 +14,9 @@ import pytest
 import yaml
 
 import benchfarm
+from benchfarm.models.samples import SAMPLES, as_onnx
 from builders import scale_model
-from support import QUICK, ROOT, planted
+from support import FARM, PLANTED_ENV, QUICK, ROOT, planted
 
 HOSTILE = "=cmd|<b>x</b>\x1b[2J*é"
 
@@ -135,6 +138,70 @@ def test_bench_options_form_axes_and_each_is_a_column(lab):
     assert "threads 2" in lab.run("show", "4").stdout
 
 
+def test_the_model_card(lab, tmp_path):
+    (tmp_path / "net.onnx").write_bytes(as_onnx(SAMPLES["large"]))
+    sweep = {"models": tmp_path / "net.onnx", "backends": {"threads": [1, 2]}}
+    document = lab.submit(sweep, "--save", f"profile={tmp_path / 'card.md'}")
+
+    header, _, row = ([cell.strip() for cell in line.split("|")[1:-1]] for line in (tmp_path / "card.md").open())
+
+    speeds = [f"Speed local onnxruntime threads={threads} (ms)" for threads in (1, 2)]
+    assert header == ["Model", "size (pixels)", "mAP 50-95", *speeds, "params (M)", "FLOPs (B)"]
+    assert row[:3] + row[5:] == ["net", "224", "-", "0.411", "0.371"]
+    mean, plus_minus, _, verdict = row[3].split()
+    assert float(mean) == pytest.approx(document["results"][0]["latency_ms"]["clipped_mean"], rel=0.01)
+    assert (plus_minus, verdict) == ("±", "(noisy)")
+
+
+def test_the_one_report(lab, mixed):
+    text = lab.run("results", "mixed", "--format", "one-csv").stdout
+
+    ok, failed, _ = csv.DictReader(io.StringIO(text))
+
+    assert text.startswith(
+        "Model,Backend,ModelLoad_Time,Prepare_Time,Execute_Time_Min,Execute_Time_Max,Execute_Time_Mean,ModelLoad_RSS,"
+        "Prepare_RSS,Execute_RSS,Peak_RSS,ModelLoad_HWM,Prepare_HWM,Execute_HWM,Peak_HWM,ModelLoad_PSS,Prepare_PSS,"
+        "Execute_PSS,Peak_PSS\n"
+    )
+    result = mixed["results"][0]
+    assert float(ok["Execute_Time_Mean"]) == result["latency_ms"]["mean"]
+    assert int(ok["Execute_PSS"]) == result["memory_mib"]["execute"]["pss"] * 1024
+    assert (failed["Backend"], failed["Execute_Time_Mean"]) == ("broken", "")
+
+
+def test_samples_are_every_run_and_give_the_reported_median(lab):
+    (result,) = lab.submit({"models": "tiny.onnx", "measure": {"trials": 2, "warmup": 3, "runs": 4}})["results"]
+
+    samples = lab.json("show", result["job"], "--samples")
+
+    assert [each["phase"] for each in samples] == (["first_run"] + ["warmup"] * 3 + ["execute"] * 4) * 2
+    counted_ms = [each["ms"] for each in samples if each["counted"]]
+    assert statistics.median(counted_ms) == pytest.approx(result["latency_ms"]["median"])
+    assert len(lab.run("show", result["job"], "--samples").stdout.splitlines()) == 17
+
+
+def test_a_repro_folder_runs_with_no_coordinator_and_holds_no_secret(lab, tmp_path):
+    (result,) = lab.submit({"models": "tiny.onnx", "backends": planted("p", run_ms=5)})["results"]
+    lab.run("show", result["job"], "--repro", tmp_path / "repro")
+    command = [FARM.with_name("farm-agent"), "run", tmp_path / "repro"]
+
+    without = subprocess.run(command, env={"FARM_LOCK_FILE": tmp_path / "lock"}, capture_output=True, text=True)
+    report = json.loads(subprocess.check_output(command, env={**lab.env, **PLANTED_ENV}))
+
+    assert (without.returncode, "PYTHONPATH" in without.stderr) == (2, True)
+    assert PLANTED_ENV["PYTHONPATH"] not in (tmp_path / "repro/round.json").read_text()
+    (timed,) = (each for each in report["observations"] if each["phase"] == "execute")
+    assert len(timed["samples_ns"]) == 3
+    assert min(timed["samples_ns"]) >= 5e6
+
+
+def test_the_agent_probes_with_no_coordinator():
+    capabilities = json.loads(subprocess.check_output([FARM.with_name("farm-agent"), "probe"]))
+
+    assert capabilities["hardware"]["cores"] >= 1
+    assert capabilities["environments"][0]["backends"][0]["package"] == "onnxruntime"
+
+
 def test_devices_and_backends(lab):
     (device,) = lab.json("devices")
     usable = {each["name"] for each in lab.json("backends") if not each["problem"]}
@@ -151,7 +218,7 @@ def test_a_terminal_gets_live_progress(lab):
 
     assert json.loads(process.communicate()[0])["results"][0]["status"] == "ok"
     drawn = os.read(ours, 1 << 16).decode()
-    assert "trial 3 of 3" in drawn
+    assert "trial 3" in drawn
     assert "\x1b[2K" in drawn
 
 

@@ -87,7 +87,7 @@ def test_load_is_kept_out_of_the_latency(lab):
 
 
 def test_given_counts_are_obeyed_in_a_fresh_process_for_each_trial(lab, tmp_path):
-    measure = {"trials": 4, "warmup": 5, "runs": 7, "min_time_s": 30}
+    measure = {"trials": 4, "warmup": 5, "runs": 7, "min_time_s": 30, "check": False}
     backend = planted("p", journal=tmp_path / "journal")
 
     (result,) = lab.submit({"models": "tiny.onnx", "backends": backend, "measure": measure})["results"]
@@ -113,7 +113,7 @@ def test_more_samples_and_more_output_than_a_pipe_or_a_message_holds(lab):
     (loud,) = lab.submit({"models": "tiny.onnx", "backends": planted("p", fault="chatter")})["results"]
 
     assert result["latency_ms"]["runs"] == 600_000
-    assert lab.run("logs", loud["job"]).stdout.endswith("x\nran 5 times\n")
+    assert lab.run("logs", loud["job"]).stdout.endswith("x\nran 9 times\n")
 
 
 def test_a_job_sees_nothing_of_the_one_before_or_of_the_users_environment(farm):

@@ -8,7 +8,10 @@ import sys
 from pathlib import Path
 
 from benchfarm_agent import __version__
+from benchfarm_agent.service.capabilities import Environments
 from benchfarm_agent.service.host_lock import HostLock, default_lock_path
+from benchfarm_agent.service.replay import replay
+from benchfarm_agent.service.report_json import message_json
 
 
 def main() -> None:
@@ -20,10 +23,15 @@ def main() -> None:
     serve.add_argument("--credentials", type=Path, required=True, metavar="DIR", help="ca.pem, cert.pem and key.pem")
     serve.add_argument("--listen", required=True, metavar="HOST:PORT", help="port 0 takes a free one")
     serve.add_argument("--state", type=Path, required=True, metavar="DIR", help="cached files and finished rounds")
-    serve.add_argument("--environment", type=_environment, action="append", default=[], metavar="NAME=PYTHON")
-    serve.add_argument("--lock-file", type=Path, default=default_lock_path(), metavar="F", help="the host lock")
     serve.add_argument("--exit-with-stdin", action="store_true", help="stop when standard input closes")
-    serve.set_defaults(command=_serve)
+    probe = commands.add_parser("probe", help="print what this device can run, as JSON")
+    run = commands.add_parser("run", help="run what `farm show JOB --repro DIR` wrote, and print the raw observations")
+    run.add_argument("folder", type=Path, metavar="DIR")
+    for command, action in ((serve, _serve), (probe, _probe), (run, _run)):
+        command.add_argument("--environment", type=_environment, action="append", default=[], metavar="NAME=PYTHON")
+        command.set_defaults(command=action)
+    for command in (serve, run):
+        command.add_argument("--lock-file", type=Path, default=default_lock_path(), metavar="F", help="the host lock")
 
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s agent %(levelname)s %(message)s")
@@ -32,6 +40,8 @@ def main() -> None:
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _environment(text: str) -> tuple[str, str]:
@@ -40,6 +50,17 @@ def _environment(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(f"expected NAME=PYTHON, got {text!r}")
     # Workers start in a folder of their own, where a relative path would lead nowhere.
     return name, str(Path(python).absolute()) if "/" in python else python
+
+
+def _probe(arguments: argparse.Namespace) -> None:
+    print(message_json(Environments(dict(arguments.environment)).describe({})))
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    pythons = Environments(dict(arguments.environment)).pythons
+    report = replay(arguments.folder, pythons, HostLock(arguments.lock_file))
+    print(message_json(report))
+    sys.exit(1 if report.HasField("failure") else 0)
 
 
 def _serve(arguments: argparse.Namespace) -> None:

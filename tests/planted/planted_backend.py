@@ -1,4 +1,4 @@
-"""A plug-in backend that misbehaves on request. It returns its inputs."""
+"""A plug-in backend that computes with ONNX Runtime, and misbehaves on request."""
 
 import ctypes
 import json
@@ -8,11 +8,11 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchfarm_agent.backends.base import Actual, Backend
-
-__version__ = "1"
+from benchfarm_agent.backends.onnxruntime import OnnxRuntimeBackend
 
 
 def segfault():
@@ -60,47 +60,75 @@ FAULTS = {
 }
 
 
-class PlantedBackend(Backend):
-    formats = ("onnx",)
-    modules = {"planted_backend": ("planted-backend",)}
+class PlantedBackend(OnnxRuntimeBackend):
     options = {
         "fault": tuple(FAULTS),
         "at_run": int,  # The run that the fault strikes in, from 1. 0 is the load.
         "while_file": str,  # The fault strikes only while this exists.
         "load_ms": float,
         "run_ms": float,
+        "later_run_ms": float,  # In place of run_ms, from `later_at_run` on.
+        "later_at_run": int,
+        "settle_runs": int,  # Each of these first runs takes 5 ms less than the one before.
         "journal": str,  # A file that gets a line for each worker.
+        "writes": str,  # JSON: {run: {path: text}}, for the files of a fake sensor tree.
         "claim_accelerator": str,
         "claim_threads": int,
+        "claim_precision": str,
+        "model": str,  # Load this file instead.
+        "inputs": ("swapped", "channels_last", "stale"),
+        "outputs": ("reversed", "channels_last", "declared_channels_last"),
         "mode": str,
     }
+    modules = {"onnxruntime": ("planted-backend",)}
+    profile = Backend.profile
 
     def load(self, model_path):
         self.given = self.settings.options
         self.runs = 0
+        self.first_inputs = None
         self._strike()
         time.sleep(self.given.get("load_ms", 0) / 1000)
         if "journal" in self.given:
             facts = {"pid": os.getpid(), "env": dict(os.environ), "path": sys.path, "options": self.given}
             with Path(self.given["journal"]).open("a") as journal:
-                print(json.dumps(facts), file=journal)
+                print(json.dumps({**facts, "cpus": sorted(os.sched_getaffinity(0))}), file=journal)
+        super().load(Path(self.given.get("model", model_path)))
 
     def prepare(self, inputs):
+        self.first_inputs = self.first_inputs or inputs
+        spoil = self.given.get("inputs")
+        if spoil == "stale":
+            inputs = self.first_inputs
+        elif spoil == "swapped":
+            inputs = [replace(tensor, array=other.array) for tensor, other in zip(inputs, inputs[::-1], strict=True)]
+        elif spoil == "channels_last":
+            inputs = [replace(t, array=t.array.transpose(0, 2, 3, 1).reshape(t.array.shape)) for t in inputs]
+        compute, writes = super().prepare(inputs), json.loads(self.given.get("writes", "{}"))
+
         def run():
             self.runs += 1
             self._strike()
-            time.sleep(self.given.get("run_ms", 0) / 1000)
-            return inputs
+            for path, text in writes.get(str(self.runs), {}).items():
+                Path(path).write_text(text)
+            is_later = self.runs >= self.given.get("later_at_run", sys.maxsize)
+            settling_ms = 5 * max(0, self.given.get("settle_runs", 0) - self.runs)
+            time.sleep((self.given.get("later_run_ms" if is_later else "run_ms", 0) + settling_ms) / 1000)
+            return compute()
 
         return run
 
     def outputs(self, returned):
-        return list(returned)
+        tensors, spoil = super().outputs(returned), self.given.get("outputs", "")
+        if spoil.endswith("channels_last"):
+            declared = spoil.startswith("declared")
+            return [replace(t, array=t.array.transpose(0, 2, 3, 1), channels_last=declared) for t in tensors]
+        return tensors[::-1] if spoil == "reversed" else tensors
 
     def describe(self):
         print(f"ran {self.runs} times")
         threads = self.given.get("claim_threads", self.settings.threads)
-        return Actual("fp32", threads, self.given.get("claim_accelerator", "cpu"))
+        return Actual(self.given.get("claim_precision", "fp32"), threads, self.given.get("claim_accelerator", "cpu"))
 
     def _strike(self):
         if self.runs == self.given.get("at_run", 1) and Path(self.given.get("while_file", "/")).exists():

@@ -7,7 +7,7 @@ import platform
 import psutil
 
 from benchfarm_agent import __version__
-from benchfarm_agent.boards import generic, nvidia
+from benchfarm_agent.boards import generic, nvidia, sensors
 from benchfarm_agent.rpc.agent_pb2 import Hardware
 
 
@@ -26,4 +26,8 @@ def identify() -> Hardware:
         gpu_driver=nvidia.driver_version(),
         accelerators=["cpu", *(f"cuda:{index}" for index in range(len(gpus)))],
         agent_version=__version__,
+        cpus=generic.usable_cpus(),
+        governor=generic.governor(),
+        has_thermometer=sensors.temperature_c() is not None,
+        emulated=generic.is_emulated(),
     )

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from benchfarm_agent.rpc.agent_pb2 import GpuReading
-
-# The energy counter advances about ten times a second, so a shorter window would be off by more than 5%.
-MIN_ENERGY_WINDOW_S = 2.0
 
 
 def gpu_names() -> list[str]:
@@ -27,15 +23,13 @@ class Meter:
 
     def __init__(self) -> None:
         self._before_mj = _energies_mj()
-        self._started_s = time.monotonic()
 
     def read(self, worker_pid: int) -> list[GpuReading]:
-        elapsed_s = time.monotonic() - self._started_s
         readings = []
         for handle, before_mj, after_mj in zip(_handles(), self._before_mj, _energies_mj()):
             reading = GpuReading(uuid=_call("nvmlDeviceGetUUID", handle))
-            if before_mj is not None and after_mj is not None and elapsed_s >= MIN_ENERGY_WINDOW_S:
-                reading.mean_w = (after_mj - before_mj) / 1000 / elapsed_s
+            if before_mj is not None and after_mj is not None:
+                reading.energy_j = (after_mj - before_mj) / 1000
             for process in _call("nvmlDeviceGetComputeRunningProcesses", handle) or ():
                 if process.pid == worker_pid and process.usedGpuMemory is not None:
                     reading.worker_memory_bytes = process.usedGpuMemory

@@ -82,6 +82,10 @@ class Hardware(google.protobuf.message.Message):
     GPU_DRIVER_FIELD_NUMBER: builtins.int
     ACCELERATORS_FIELD_NUMBER: builtins.int
     AGENT_VERSION_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
+    GOVERNOR_FIELD_NUMBER: builtins.int
+    HAS_THERMOMETER_FIELD_NUMBER: builtins.int
+    EMULATED_FIELD_NUMBER: builtins.int
     architecture: builtins.str
     cpu: builtins.str
     cores: builtins.int
@@ -91,6 +95,9 @@ class Hardware(google.protobuf.message.Message):
     kernel: builtins.str
     gpu_driver: builtins.str
     agent_version: builtins.str
+    governor: builtins.str
+    has_thermometer: builtins.bool
+    emulated: builtins.bool
     @property
     def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -98,6 +105,10 @@ class Hardware(google.protobuf.message.Message):
     @property
     def accelerators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "cpu" and "cuda:0"."""
+
+    @property
+    def cpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cpu]:
+        """Those that workers may use. Empty where processes cannot be pinned."""
 
     def __init__(
         self,
@@ -113,12 +124,42 @@ class Hardware(google.protobuf.message.Message):
         gpu_driver: builtins.str | None = ...,
         accelerators: collections.abc.Iterable[builtins.str] | None = ...,
         agent_version: builtins.str = ...,
+        cpus: collections.abc.Iterable[global___Cpu] | None = ...,
+        governor: builtins.str | None = ...,
+        has_thermometer: builtins.bool = ...,
+        emulated: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_gpu_driver", b"_gpu_driver", "gpu_driver", b"gpu_driver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu_driver", b"_gpu_driver", "accelerators", b"accelerators", "agent_version", b"agent_version", "architecture", b"architecture", "cores", b"cores", "cpu", b"cpu", "gpu_driver", b"gpu_driver", "gpus", b"gpus", "kernel", b"kernel", "labels", b"labels", "memory_mib", b"memory_mib", "os", b"os"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_governor", b"_governor", "_gpu_driver", b"_gpu_driver", "governor", b"governor", "gpu_driver", b"gpu_driver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_governor", b"_governor", "_gpu_driver", b"_gpu_driver", "accelerators", b"accelerators", "agent_version", b"agent_version", "architecture", b"architecture", "cores", b"cores", "cpu", b"cpu", "cpus", b"cpus", "emulated", b"emulated", "governor", b"governor", "gpu_driver", b"gpu_driver", "gpus", b"gpus", "has_thermometer", b"has_thermometer", "kernel", b"kernel", "labels", b"labels", "memory_mib", b"memory_mib", "os", b"os"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_governor", b"_governor"]) -> typing.Literal["governor"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_driver", b"_gpu_driver"]) -> typing.Literal["gpu_driver"] | None: ...
 
 global___Hardware = Hardware
+
+@typing.final
+class Cpu(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CORE_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    core: builtins.int
+    """The lowest id among the threads of its physical core."""
+    capacity: builtins.int
+    """Only its order among this device's CPUs has a meaning."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        core: builtins.int = ...,
+        capacity: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "core", b"core", "id", b"id"]) -> None: ...
+
+global___Cpu = Cpu
 
 @typing.final
 class Environment(google.protobuf.message.Message):
@@ -162,11 +203,13 @@ class Backend(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     ACCELERATORS_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    REFERENCE_OPTIONS_JSON_FIELD_NUMBER: builtins.int
     name: builtins.str
     package: builtins.str
     version: builtins.str
     problem: builtins.str
     """Why it cannot run in this environment."""
+    reference_options_json: builtins.str
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -185,9 +228,10 @@ class Backend(google.protobuf.message.Message):
         version: builtins.str | None = ...,
         accelerators: collections.abc.Iterable[builtins.str] | None = ...,
         problem: builtins.str | None = ...,
+        reference_options_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "package", b"package", "problem", b"problem", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "accelerators", b"accelerators", "formats", b"formats", "name", b"name", "options", b"options", "package", b"package", "problem", b"problem", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "accelerators", b"accelerators", "formats", b"formats", "name", b"name", "options", b"options", "package", b"package", "problem", b"problem", "reference_options_json", b"reference_options_json", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_package", b"_package"]) -> typing.Literal["package"] | None: ...
     @typing.overload
@@ -283,6 +327,7 @@ class Worker(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     INPUTS_SHA256_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
     environment: builtins.str
     inputs_sha256: builtins.str
     @property
@@ -293,6 +338,10 @@ class Worker(google.protobuf.message.Message):
 
     @property
     def settings(self) -> global___Settings: ...
+    @property
+    def cpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Pin it to these."""
+
     def __init__(
         self,
         *,
@@ -301,9 +350,10 @@ class Worker(google.protobuf.message.Message):
         files: collections.abc.Iterable[global___ModelFile] | None = ...,
         inputs_sha256: builtins.str = ...,
         settings: global___Settings | None = ...,
+        cpus: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["env", b"env", "environment", b"environment", "files", b"files", "inputs_sha256", b"inputs_sha256", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "env", b"env", "environment", b"environment", "files", b"files", "inputs_sha256", b"inputs_sha256", "settings", b"settings"]) -> None: ...
 
 global___Worker = Worker
 
@@ -366,17 +416,30 @@ class Step(google.protobuf.message.Message):
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     REPEAT_FIELD_NUMBER: builtins.int
     KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
+    INPUTS_SHA256_FIELD_NUMBER: builtins.int
+    SKIP_AFTER_S_FIELD_NUMBER: builtins.int
+    COOLDOWN_C_FIELD_NUMBER: builtins.int
+    SEGMENT_S_FIELD_NUMBER: builtins.int
     worker: builtins.int
     """An index into Round.workers."""
     phase: builtins.str
-    """start, load, prepare, first_run, warmup, execute or describe."""
+    """start, load, prepare and first_run; then any of cooldown, warmup, execute and infer; last, one of describe, census
+    and profile.
+    """
     timeout_s: builtins.float
     """With no progress."""
     keep_outputs: builtins.bool
-    """For first_run: return the file "outputs-WORKER"."""
+    """For first_run and infer: return the file "outputs-N", N being the observation's index."""
+    inputs_sha256: builtins.str
+    """For infer."""
+    skip_after_s: builtins.float
+    """For infer: skip it once first_run and infer steps have taken this long."""
+    cooldown_c: builtins.float
+    segment_s: builtins.float
+    """For execute: observe it in pieces of this length, until repeat.min_time_s has passed. Sensors are read in between."""
     @property
     def repeat(self) -> global___Repeat:
-        """For warmup and execute."""
+        """For warmup, execute and profile."""
 
     def __init__(
         self,
@@ -386,9 +449,17 @@ class Step(google.protobuf.message.Message):
         timeout_s: builtins.float = ...,
         repeat: global___Repeat | None = ...,
         keep_outputs: builtins.bool = ...,
+        inputs_sha256: builtins.str = ...,
+        skip_after_s: builtins.float | None = ...,
+        cooldown_c: builtins.float = ...,
+        segment_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["repeat", b"repeat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["keep_outputs", b"keep_outputs", "phase", b"phase", "repeat", b"repeat", "timeout_s", b"timeout_s", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "_skip_after_s", b"_skip_after_s", "repeat", b"repeat", "segment_s", b"segment_s", "skip_after_s", b"skip_after_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "_skip_after_s", b"_skip_after_s", "cooldown_c", b"cooldown_c", "inputs_sha256", b"inputs_sha256", "keep_outputs", b"keep_outputs", "phase", b"phase", "repeat", b"repeat", "segment_s", b"segment_s", "skip_after_s", b"skip_after_s", "timeout_s", b"timeout_s", "worker", b"worker"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_segment_s", b"_segment_s"]) -> typing.Literal["segment_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_skip_after_s", b"_skip_after_s"]) -> typing.Literal["skip_after_s"] | None: ...
 
 global___Step = Step
 
@@ -402,10 +473,21 @@ class Repeat(google.protobuf.message.Message):
     MAX_RUNS_FIELD_NUMBER: builtins.int
     MIN_TIME_S_FIELD_NUMBER: builtins.int
     MAX_TIME_S_FIELD_NUMBER: builtins.int
+    UNTIL_STEADY_FIELD_NUMBER: builtins.int
+    DELAY_MS_FIELD_NUMBER: builtins.int
+    RATE_HZ_FIELD_NUMBER: builtins.int
+    MAX_SAMPLES_FIELD_NUMBER: builtins.int
     min_runs: builtins.int
     max_runs: builtins.int
     min_time_s: builtins.float
     max_time_s: builtins.float
+    until_steady: builtins.bool
+    """Do that again until it gets no faster, within max_time_s in all."""
+    delay_ms: builtins.float
+    rate_hz: builtins.float
+    """Start each run on a schedule, and time it from there."""
+    max_samples: builtins.int
+    """Return no more than these, evenly spaced."""
     def __init__(
         self,
         *,
@@ -413,9 +495,13 @@ class Repeat(google.protobuf.message.Message):
         max_runs: builtins.int = ...,
         min_time_s: builtins.float = ...,
         max_time_s: builtins.float | None = ...,
+        until_steady: builtins.bool = ...,
+        delay_ms: builtins.float = ...,
+        rate_hz: builtins.float = ...,
+        max_samples: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_time_s", b"_max_time_s", "max_time_s", b"max_time_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_time_s", b"_max_time_s", "max_runs", b"max_runs", "max_time_s", b"max_time_s", "min_runs", b"min_runs", "min_time_s", b"min_time_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_time_s", b"_max_time_s", "delay_ms", b"delay_ms", "max_runs", b"max_runs", "max_samples", b"max_samples", "max_time_s", b"max_time_s", "min_runs", b"min_runs", "min_time_s", b"min_time_s", "rate_hz", b"rate_hz", "until_steady", b"until_steady"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_time_s", b"_max_time_s"]) -> typing.Literal["max_time_s"] | None: ...
 
 global___Repeat = Repeat
@@ -505,28 +591,46 @@ class Observation(google.protobuf.message.Message):
     PHASE_FIELD_NUMBER: builtins.int
     DURATION_NS_FIELD_NUMBER: builtins.int
     STARTED_UNIX_S_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    SENSORS_FIELD_NUMBER: builtins.int
     SAMPLES_NS_FIELD_NUMBER: builtins.int
-    PEAK_RSS_BYTES_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    IS_STEADY_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
+    INPUTS_SHA256_FIELD_NUMBER: builtins.int
+    OUTPUTS_SHA256_FIELD_NUMBER: builtins.int
     RUNTIME_VERSION_FIELD_NUMBER: builtins.int
     ACTUAL_FIELD_NUMBER: builtins.int
-    GPUS_FIELD_NUMBER: builtins.int
+    CENSUS_FIELD_NUMBER: builtins.int
+    KERNELS_FIELD_NUMBER: builtins.int
     worker: builtins.int
     phase: builtins.str
     duration_ns: builtins.int
     started_unix_s: builtins.float
     samples_ns: builtins.bytes
-    """Little-endian int64, one for each run."""
-    peak_rss_bytes: builtins.int
+    """Little-endian int64."""
+    runs: builtins.int
+    is_steady: builtins.bool
+    inputs_sha256: builtins.str
+    outputs_sha256: builtins.str
+    """Set by the coordinator, once it has stored the file."""
     runtime_version: builtins.str
-    """From start."""
     @property
-    def actual(self) -> global___Actual:
-        """From describe."""
+    def memory(self) -> global___Memory:
+        """The worker's, when the step ended."""
 
     @property
-    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuReading]:
-        """From execute."""
+    def sensors(self) -> global___Reading: ...
+    @property
+    def cpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that a pinned worker's threads were allowed on."""
 
+    @property
+    def actual(self) -> global___Actual: ...
+    @property
+    def census(self) -> global___Census: ...
+    @property
+    def kernels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Kernel]: ...
     def __init__(
         self,
         *,
@@ -534,20 +638,199 @@ class Observation(google.protobuf.message.Message):
         phase: builtins.str = ...,
         duration_ns: builtins.int = ...,
         started_unix_s: builtins.float = ...,
+        memory: global___Memory | None = ...,
+        sensors: global___Reading | None = ...,
         samples_ns: builtins.bytes = ...,
-        peak_rss_bytes: builtins.int | None = ...,
+        runs: builtins.int = ...,
+        is_steady: builtins.bool | None = ...,
+        cpus: collections.abc.Iterable[builtins.int] | None = ...,
+        inputs_sha256: builtins.str = ...,
+        outputs_sha256: builtins.str = ...,
         runtime_version: builtins.str | None = ...,
         actual: global___Actual | None = ...,
-        gpus: collections.abc.Iterable[global___GpuReading] | None = ...,
+        census: global___Census | None = ...,
+        kernels: collections.abc.Iterable[global___Kernel] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_peak_rss_bytes", b"_peak_rss_bytes", "_runtime_version", b"_runtime_version", "actual", b"actual", "peak_rss_bytes", b"peak_rss_bytes", "runtime_version", b"runtime_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_peak_rss_bytes", b"_peak_rss_bytes", "_runtime_version", b"_runtime_version", "actual", b"actual", "duration_ns", b"duration_ns", "gpus", b"gpus", "peak_rss_bytes", b"peak_rss_bytes", "phase", b"phase", "runtime_version", b"runtime_version", "samples_ns", b"samples_ns", "started_unix_s", b"started_unix_s", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_is_steady", b"_is_steady", "_runtime_version", b"_runtime_version", "actual", b"actual", "census", b"census", "is_steady", b"is_steady", "memory", b"memory", "runtime_version", b"runtime_version", "sensors", b"sensors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_is_steady", b"_is_steady", "_runtime_version", b"_runtime_version", "actual", b"actual", "census", b"census", "cpus", b"cpus", "duration_ns", b"duration_ns", "inputs_sha256", b"inputs_sha256", "is_steady", b"is_steady", "kernels", b"kernels", "memory", b"memory", "outputs_sha256", b"outputs_sha256", "phase", b"phase", "runs", b"runs", "runtime_version", b"runtime_version", "samples_ns", b"samples_ns", "sensors", b"sensors", "started_unix_s", b"started_unix_s", "worker", b"worker"]) -> None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_peak_rss_bytes", b"_peak_rss_bytes"]) -> typing.Literal["peak_rss_bytes"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_is_steady", b"_is_steady"]) -> typing.Literal["is_steady"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_runtime_version", b"_runtime_version"]) -> typing.Literal["runtime_version"] | None: ...
 
 global___Observation = Observation
+
+@typing.final
+class Memory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RSS_BYTES_FIELD_NUMBER: builtins.int
+    HWM_BYTES_FIELD_NUMBER: builtins.int
+    PSS_BYTES_FIELD_NUMBER: builtins.int
+    rss_bytes: builtins.int
+    hwm_bytes: builtins.int
+    pss_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        rss_bytes: builtins.int | None = ...,
+        hwm_bytes: builtins.int | None = ...,
+        pss_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_hwm_bytes", b"_hwm_bytes", "_pss_bytes", b"_pss_bytes", "_rss_bytes", b"_rss_bytes", "hwm_bytes", b"hwm_bytes", "pss_bytes", b"pss_bytes", "rss_bytes", b"rss_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_hwm_bytes", b"_hwm_bytes", "_pss_bytes", b"_pss_bytes", "_rss_bytes", b"_rss_bytes", "hwm_bytes", b"hwm_bytes", "pss_bytes", b"pss_bytes", "rss_bytes", b"rss_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_hwm_bytes", b"_hwm_bytes"]) -> typing.Literal["hwm_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pss_bytes", b"_pss_bytes"]) -> typing.Literal["pss_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rss_bytes", b"_rss_bytes"]) -> typing.Literal["rss_bytes"] | None: ...
+
+global___Memory = Memory
+
+@typing.final
+class Reading(google.protobuf.message.Message):
+    """The host, from just before a step to just after it. What it has no sensor for is absent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DURATION_S_FIELD_NUMBER: builtins.int
+    OTHERS_CPU_S_FIELD_NUMBER: builtins.int
+    STEAL_S_FIELD_NUMBER: builtins.int
+    WORKER_CPU_S_FIELD_NUMBER: builtins.int
+    WORKER_WAIT_S_FIELD_NUMBER: builtins.int
+    SWAPPED_PAGES_FIELD_NUMBER: builtins.int
+    TEMPERATURE_C_FIELD_NUMBER: builtins.int
+    CPU_MHZ_FIELD_NUMBER: builtins.int
+    THROTTLED_FIELD_NUMBER: builtins.int
+    CPU_ENERGY_J_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    duration_s: builtins.float
+    others_cpu_s: builtins.float
+    """Used by processes other than the worker."""
+    steal_s: builtins.float
+    """Withheld by the hypervisor, over all CPUs."""
+    worker_cpu_s: builtins.float
+    worker_wait_s: builtins.float
+    """Its threads were ready, and had no CPU."""
+    swapped_pages: builtins.int
+    temperature_c: builtins.float
+    """The hottest zone, at the end."""
+    cpu_mhz: builtins.float
+    """The fastest clock among the worker's CPUs, at the end."""
+    throttled: builtins.bool
+    cpu_energy_j: builtins.float
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuReading]: ...
+    def __init__(
+        self,
+        *,
+        duration_s: builtins.float = ...,
+        others_cpu_s: builtins.float | None = ...,
+        steal_s: builtins.float | None = ...,
+        worker_cpu_s: builtins.float | None = ...,
+        worker_wait_s: builtins.float | None = ...,
+        swapped_pages: builtins.int | None = ...,
+        temperature_c: builtins.float | None = ...,
+        cpu_mhz: builtins.float | None = ...,
+        throttled: builtins.bool | None = ...,
+        cpu_energy_j: builtins.float | None = ...,
+        gpus: collections.abc.Iterable[global___GpuReading] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpu_energy_j", b"_cpu_energy_j", "_cpu_mhz", b"_cpu_mhz", "_others_cpu_s", b"_others_cpu_s", "_steal_s", b"_steal_s", "_swapped_pages", b"_swapped_pages", "_temperature_c", b"_temperature_c", "_throttled", b"_throttled", "_worker_cpu_s", b"_worker_cpu_s", "_worker_wait_s", b"_worker_wait_s", "cpu_energy_j", b"cpu_energy_j", "cpu_mhz", b"cpu_mhz", "others_cpu_s", b"others_cpu_s", "steal_s", b"steal_s", "swapped_pages", b"swapped_pages", "temperature_c", b"temperature_c", "throttled", b"throttled", "worker_cpu_s", b"worker_cpu_s", "worker_wait_s", b"worker_wait_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpu_energy_j", b"_cpu_energy_j", "_cpu_mhz", b"_cpu_mhz", "_others_cpu_s", b"_others_cpu_s", "_steal_s", b"_steal_s", "_swapped_pages", b"_swapped_pages", "_temperature_c", b"_temperature_c", "_throttled", b"_throttled", "_worker_cpu_s", b"_worker_cpu_s", "_worker_wait_s", b"_worker_wait_s", "cpu_energy_j", b"cpu_energy_j", "cpu_mhz", b"cpu_mhz", "duration_s", b"duration_s", "gpus", b"gpus", "others_cpu_s", b"others_cpu_s", "steal_s", b"steal_s", "swapped_pages", b"swapped_pages", "temperature_c", b"temperature_c", "throttled", b"throttled", "worker_cpu_s", b"worker_cpu_s", "worker_wait_s", b"worker_wait_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_energy_j", b"_cpu_energy_j"]) -> typing.Literal["cpu_energy_j"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_mhz", b"_cpu_mhz"]) -> typing.Literal["cpu_mhz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_others_cpu_s", b"_others_cpu_s"]) -> typing.Literal["others_cpu_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steal_s", b"_steal_s"]) -> typing.Literal["steal_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_swapped_pages", b"_swapped_pages"]) -> typing.Literal["swapped_pages"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_temperature_c", b"_temperature_c"]) -> typing.Literal["temperature_c"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_throttled", b"_throttled"]) -> typing.Literal["throttled"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_worker_cpu_s", b"_worker_cpu_s"]) -> typing.Literal["worker_cpu_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_worker_wait_s", b"_worker_wait_s"]) -> typing.Literal["worker_wait_s"] | None: ...
+
+global___Reading = Reading
+
+@typing.final
+class Census(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: builtins.int
+    PARAMS_FIELD_NUMBER: builtins.int
+    FLOPS_FIELD_NUMBER: builtins.int
+    IS_STATEFUL_FIELD_NUMBER: builtins.int
+    IS_RANDOM_FIELD_NUMBER: builtins.int
+    SELECTS_FIELD_NUMBER: builtins.int
+    layers: builtins.int
+    params: builtins.int
+    flops: builtins.int
+    is_stateful: builtins.bool
+    is_random: builtins.bool
+    selects: builtins.bool
+    def __init__(
+        self,
+        *,
+        layers: builtins.int | None = ...,
+        params: builtins.int | None = ...,
+        flops: builtins.int | None = ...,
+        is_stateful: builtins.bool = ...,
+        is_random: builtins.bool = ...,
+        selects: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_flops", b"_flops", "_layers", b"_layers", "_params", b"_params", "flops", b"flops", "layers", b"layers", "params", b"params"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_flops", b"_flops", "_layers", b"_layers", "_params", b"_params", "flops", b"flops", "is_random", b"is_random", "is_stateful", b"is_stateful", "layers", b"layers", "params", b"params", "selects", b"selects"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_flops", b"_flops"]) -> typing.Literal["flops"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_layers", b"_layers"]) -> typing.Literal["layers"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_params", b"_params"]) -> typing.Literal["params"] | None: ...
+
+global___Census = Census
+
+@typing.final
+class Kernel(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    TIME_NS_FIELD_NUMBER: builtins.int
+    ACCELERATOR_FIELD_NUMBER: builtins.int
+    FLOPS_FIELD_NUMBER: builtins.int
+    MOVED_BYTES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    type: builtins.str
+    time_ns: builtins.float
+    accelerator: builtins.str
+    flops: builtins.int
+    moved_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        type: builtins.str = ...,
+        time_ns: builtins.float = ...,
+        accelerator: builtins.str = ...,
+        flops: builtins.int | None = ...,
+        moved_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_flops", b"_flops", "_moved_bytes", b"_moved_bytes", "flops", b"flops", "moved_bytes", b"moved_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_flops", b"_flops", "_moved_bytes", b"_moved_bytes", "accelerator", b"accelerator", "flops", b"flops", "moved_bytes", b"moved_bytes", "name", b"name", "time_ns", b"time_ns", "type", b"type"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_flops", b"_flops"]) -> typing.Literal["flops"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_moved_bytes", b"_moved_bytes"]) -> typing.Literal["moved_bytes"] | None: ...
+
+global___Kernel = Kernel
 
 @typing.final
 class Actual(google.protobuf.message.Message):
@@ -609,22 +892,22 @@ class GpuReading(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     UUID_FIELD_NUMBER: builtins.int
-    MEAN_W_FIELD_NUMBER: builtins.int
+    ENERGY_J_FIELD_NUMBER: builtins.int
     WORKER_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     uuid: builtins.str
-    mean_w: builtins.float
+    energy_j: builtins.float
     worker_memory_bytes: builtins.int
     def __init__(
         self,
         *,
         uuid: builtins.str = ...,
-        mean_w: builtins.float | None = ...,
+        energy_j: builtins.float | None = ...,
         worker_memory_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_mean_w", b"_mean_w", "_worker_memory_bytes", b"_worker_memory_bytes", "mean_w", b"mean_w", "worker_memory_bytes", b"worker_memory_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_mean_w", b"_mean_w", "_worker_memory_bytes", b"_worker_memory_bytes", "mean_w", b"mean_w", "uuid", b"uuid", "worker_memory_bytes", b"worker_memory_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_energy_j", b"_energy_j", "_worker_memory_bytes", b"_worker_memory_bytes", "energy_j", b"energy_j", "worker_memory_bytes", b"worker_memory_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_energy_j", b"_energy_j", "_worker_memory_bytes", b"_worker_memory_bytes", "energy_j", b"energy_j", "uuid", b"uuid", "worker_memory_bytes", b"worker_memory_bytes"]) -> None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_mean_w", b"_mean_w"]) -> typing.Literal["mean_w"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_energy_j", b"_energy_j"]) -> typing.Literal["energy_j"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_worker_memory_bytes", b"_worker_memory_bytes"]) -> typing.Literal["worker_memory_bytes"] | None: ...
 

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any, Mapping
 
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from benchfarm_agent.boards import nvidia
+from benchfarm_agent.boards import sensors
 from benchfarm_agent.boards.identity import identify
-from benchfarm_agent.rpc.agent_pb2 import Failure, Observation, Report, Round, Step, Worker
+from benchfarm_agent.rpc.agent_pb2 import Failure, Observation, Report, Round, Step
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.descendants import kill_descendants
 from benchfarm_agent.service.worker_process import WorkerFailure, WorkerProcess
 
 # Libraries size their own pools from these, and an idle pool that spins takes cores from the model.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_COOLDOWN_POLL_S = 0.5
 
 
 class RoundRunner:
@@ -47,7 +49,7 @@ class RoundRunner:
                         cleanup.callback(self._workers[step.worker].close)
                     if self.cancelled.is_set():
                         break
-                    report.observations.append(self._observe(step, results))
+                    self._take(step, report, results)
                 except WorkerFailure as error:
                     failure = Failure(worker=step.worker, kind=error.kind, phase=step.phase, message=str(error))
                     report.failure.CopyFrom(failure)
@@ -66,7 +68,8 @@ class RoundRunner:
                 path = self._model_path(index, file.name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 os.link(self._cache.path(file.sha256), path)
-            return WorkerProcess(self._pythons[worker.environment], env, self._scratch / str(index), [lock_descriptor])
+            python, folder = self._pythons[worker.environment], self._scratch / str(index)
+            return WorkerProcess(python, env, folder, [lock_descriptor], worker.cpus)
         except OSError as error:
             raise WorkerFailure("device", f"cannot start a worker: {error}") from error
 
@@ -75,23 +78,61 @@ class RoundRunner:
             raise WorkerFailure("model", f'the file name "{name}" leads out of the model\'s folder')
         return self._scratch / str(index) / "model" / name
 
-    def _observe(self, step: Step, results: Path) -> Observation:
+    def _take(self, step: Step, report: Report, results: Path) -> None:
+        if step.phase == "cooldown":
+            self._cool_down(step)
+        elif step.HasField("segment_s"):
+            self._take_segments(step, report)
+        elif not step.HasField("skip_after_s") or _inference_s(report) < step.skip_after_s:
+            arguments = self._arguments(step)
+            if step.keep_outputs:
+                arguments["outputs_path"] = str(results / f"outputs-{len(report.observations)}")
+            report.observations.append(self._observe(step, arguments))
+
+    def _cool_down(self, step: Step) -> None:
+        deadline_s = time.monotonic() + step.timeout_s
+        while (sensors.temperature_c() or 0) > step.cooldown_c and not self.cancelled.wait(_COOLDOWN_POLL_S):
+            if time.monotonic() > deadline_s:
+                reached = f"it was still at {sensors.temperature_c()} °C after {step.timeout_s:g} s"
+                raise WorkerFailure("timeout", f"the device did not cool to {step.cooldown_c:g} °C: {reached}")
+
+    def _take_segments(self, step: Step, report: Report) -> None:
+        left_s = step.repeat.min_time_s
+        while left_s > 0 and not self.cancelled.is_set():
+            segment = {"min_time_s": min(step.segment_s, left_s), "with_pss": left_s <= step.segment_s}
+            report.observations.append(self._observe(step, {**self._arguments(step), **segment}))
+            left_s -= report.observations[-1].duration_ns / 1e9
+
+    def _observe(self, step: Step, arguments: dict[str, Any]) -> Observation:
         worker, process = self._round.workers[step.worker], self._workers[step.worker]
-        observation = Observation(worker=step.worker, phase=step.phase)
-        uses_gpu = step.phase == "execute" and worker.settings.accelerator.startswith("cuda")
-        meter = nvidia.Meter() if uses_gpu else None
-        reply = process.ask({"phase": step.phase, **self._arguments(step, worker, results)}, step.timeout_s)
-        if meter:
-            observation.gpus.extend(meter.read(process.pid))
+        # NVML takes milliseconds to answer, which the GPU should not idle through after its warm-up.
+        uses_gpu = worker.settings.accelerator.startswith("cuda") and step.phase in ("load", "prepare", "execute")
+        meter = sensors.Meter(process.pid, worker.cpus, uses_gpu)
+        reply = process.ask({"phase": step.phase, **arguments}, step.timeout_s)
+        observation = Observation(worker=step.worker, phase=step.phase, sensors=meter.read())
+        observation.inputs_sha256 = step.inputs_sha256
         return ParseDict(reply, observation)
 
-    def _arguments(self, step: Step, worker: Worker, results: Path) -> dict[str, Any]:
+    def _arguments(self, step: Step) -> dict[str, Any]:
+        worker = self._round.workers[step.worker]
         if step.phase == "start":
             return {
                 "settings": MessageToDict(worker.settings, preserving_proto_field_name=True),
                 "model_path": str(self._model_path(step.worker, worker.files[0].name)),
-                "inputs_path": str(self._cache.path(worker.inputs_sha256)),
+                "is_pinned": bool(worker.cpus),
             }
-        if step.HasField("repeat"):
-            return MessageToDict(step.repeat, preserving_proto_field_name=True)
-        return {"outputs_path": str(results / f"outputs-{step.worker}")} if step.keep_outputs else {}
+        if step.phase in ("prepare", "infer"):
+            return {"inputs_path": str(self._cache.path(step.inputs_sha256 or worker.inputs_sha256))}
+        if step.phase == "profile":
+            return {"runs": step.repeat.max_runs}
+        return MessageToDict(step.repeat, preserving_proto_field_name=True)
+
+
+def needed_files(round_: Round) -> set[str]:
+    digests = {file.sha256 for worker in round_.workers for file in worker.files}
+    digests |= {worker.inputs_sha256 for worker in round_.workers}
+    return digests | {step.inputs_sha256 for step in round_.steps if step.inputs_sha256}
+
+
+def _inference_s(report: Report) -> float:
+    return sum(each.duration_ns for each in report.observations if each.phase in ("first_run", "infer")) / 1e9

@@ -42,7 +42,9 @@ class WorkerFailure(Exception):
 class WorkerProcess:
     """A fresh interpreter in a process group of its own, which dies with the process that started it."""
 
-    def __init__(self, python: str, env: Mapping[str, str], folder: Path, keep_open: Sequence[int] = ()) -> None:
+    def __init__(
+        self, python: str, env: Mapping[str, str], folder: Path, keep_open: Sequence[int] = (), cpus: Sequence[int] = ()
+    ) -> None:
         self._log_path = folder / "log"
         self._heartbeat_path = folder / "heartbeat"
         self._heartbeat_path.write_bytes(bytes(8))
@@ -65,6 +67,10 @@ class WorkerProcess:
         self._lifeline = Lifeline(self.pid, keep_open=keep_open)
         self._watcher = threading.Thread(target=self._hang_up_on_exit, daemon=True)
         self._watcher.start()
+        if cpus:
+            # It starts no thread before its first request, so all of them inherit this. It reports where they ran.
+            with suppress(OSError):
+                os.sched_setaffinity(self.pid, cpus)
 
     def ask(self, request: Mapping[str, Any], timeout_s: float) -> dict[str, Any]:
         """Send one request and wait for its reply, for as long as the worker makes progress."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import platform
 import site
 import sys
@@ -34,6 +35,7 @@ def _describe(name: str) -> dict[str, Any]:
             else {"name": option, "type": kind.__name__}
             for option, kind in backend.options.items()
         ]
+        facts["reference_options_json"] = json.dumps(backend.reference_options)
         facts["package"], facts["version"] = _installed_package(backend)
         facts["accelerators"] = backend.accelerators()
     except BackendError as error:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import json
 import mmap
+import os
 import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -16,8 +17,9 @@ import numpy as np
 
 from benchfarm_agent.backends import registry
 from benchfarm_agent.backends.base import Settings
-from benchfarm_agent.worker import memory, timing
+from benchfarm_agent.worker.memory import read_memory
 from benchfarm_agent.worker.tensors import read_tensors, write_tensors
+from benchfarm_agent.worker.timing import Repeat, Timer
 
 
 class Session:
@@ -35,33 +37,37 @@ class Session:
             "first_run": self._first_run,
             "warmup": self._repeat,
             "execute": self._repeat,
-            "describe": self._describe,
+            "infer": self._infer,
+            "describe": lambda: self._last("actual", lambda: asdict(self._backend.describe())),
+            "census": lambda: self._last("census", lambda: asdict(self._backend.census())),
+            "profile": lambda runs: self._last("kernels", lambda: list(map(asdict, self._backend.profile(runs)))),
         }
         self._observation = {}
         phases[phase](**arguments)
         return self._observation
 
     @contextmanager
-    def _clocked(self) -> Iterator[None]:
+    def _clocked(self, with_pss: bool = True) -> Iterator[None]:
         self._observation["started_unix_s"] = time.time()
         start_ns = time.perf_counter_ns()
         yield
         self._observation["duration_ns"] = time.perf_counter_ns() - start_ns
-        self._observation["peak_rss_bytes"] = memory.peak_rss_bytes()
+        self._observation["memory"] = read_memory(with_pss)
 
-    def _start(self, settings: dict[str, Any], model_path: str, inputs_path: str) -> None:
-        self._model_path, self._inputs_path = Path(model_path), Path(inputs_path)
+    def _start(self, settings: dict[str, Any], model_path: str, is_pinned: bool) -> None:
+        self._model_path, self._is_pinned = Path(model_path), is_pinned
         backend = registry.load(settings.pop("backend"))
         options = json.loads(settings.pop("options_json"))
         self._backend = backend(Settings(options=options, **settings))
-        with self._clocked():
+        with self._clocked(with_pss=False):
             self._observation["runtime_version"] = self._backend.start()
 
     def _load(self) -> None:
         with self._clocked():
             self._backend.load(self._model_path)
 
-    def _prepare(self) -> None:
+    def _prepare(self, inputs_path: str) -> None:
+        self._inputs_path = Path(inputs_path)
         self._inputs = read_tensors(self._inputs_path)
         self._checksums = self._input_checksums()
         with self._clocked():
@@ -83,16 +89,37 @@ class Session:
 
             self._restore_inputs = restore_inputs
 
-    def _repeat(self, **limits: Any) -> None:
-        with self._clocked():
-            samples_ns = timing.repeat(self._run, self._heartbeat, self._restore_inputs, **limits)
-        self._observation["samples_ns"] = base64.b64encode(samples_ns).decode()
+    def _infer(self, inputs_path: str, outputs_path: str | None = None) -> None:
+        self._prepare(inputs_path)
+        self._first_run(outputs_path)
 
-    def _describe(self) -> None:
+    def _repeat(self, with_pss: bool = True, **fields: Any) -> None:
+        limits, timer = Repeat(**fields), Timer(self._run, self._heartbeat, self._restore_inputs)
+        with self._clocked(with_pss):
+            if limits.until_steady:
+                samples_ns, self._observation["is_steady"] = timer.until_steady(limits)
+            else:
+                samples_ns = timer.repeat(limits)
+        stride = -(-len(samples_ns) // limits.max_samples) if limits.max_samples else 1
+        self._observation["runs"] = len(samples_ns)
+        self._observation["samples_ns"] = base64.b64encode(samples_ns[::stride].astype("<i8").data).decode()
+        if self._is_pinned:
+            self._observation["cpus"] = _allowed_cpus()
+
+    def _last(self, name: str, ask: Callable[[], object]) -> None:
         if self._restore_inputs:
             self._restore_inputs()
         del self._run  # It may hold the model, which the adapter may want to load again.
-        self._observation["actual"] = dataclasses.asdict(self._backend.describe())
+        self._observation[name] = ask()
 
     def _input_checksums(self) -> list[int]:
         return [zlib.crc32(tensor.array.data) for tensor in self._inputs]
+
+
+def _allowed_cpus() -> list[int]:
+    """Over all threads, since a runtime may set its own affinities."""
+    cpus: set[int] = set()
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            cpus |= os.sched_getaffinity(int(thread.name))
+    return sorted(cpus)

@@ -16,6 +16,8 @@ class Tensor:
     array: np.ndarray[Any, Any]
     dtype: str  # numpy's name, or "string", or "bfloat16" for values that are held as float32.
     quantization: Sequence[float] | None = None  # Scale and zero point.
+    # The backend moved the source model's second axis to the end. Layout is declared, since sizes cannot tell it.
+    channels_last: bool = False
 
     @classmethod
     def of(cls, name: str, value: Any, quantization: Sequence[float] | None = None) -> Tensor:
@@ -42,7 +44,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def write_tensors(file: IO[bytes], tensors: Sequence[Tensor]) -> None:
-    header = [{"name": tensor.name, "dtype": tensor.dtype, "quantization": tensor.quantization} for tensor in tensors]
+    header = [{name: value for name, value in vars(tensor).items() if name != "array"} for tensor in tensors]
     file.write(json.dumps(header).encode() + b"\n")
     for tensor in tensors:
         np.save(file, np.asarray(tensor.array, order="C"), allow_pickle=False)

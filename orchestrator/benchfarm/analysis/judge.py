@@ -1,132 +1,174 @@
-"""From what an agent observed in a job's trials to the job's result."""
+"""From all that was observed for a job to its result."""
 
-import statistics
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
+from benchfarm.analysis import modes, resources, validity
+from benchfarm.analysis.batches import ignored_batch, static_batch
 from benchfarm.analysis.devices import with_hardware
-from benchfarm.analysis.statistics import Samples, summarize
+from benchfarm.analysis.failures import actual_setting, find_error
+from benchfarm.analysis.observations import observed, present, rounds_named, timed_ms
+from benchfarm.analysis.output_check import Answers, Check, check_outputs, unchecked
+from benchfarm.analysis.statistics import summarize
+from benchfarm.analysis.validity import Concern
 from benchfarm.spec.job import Variant
-from benchfarm.spec.result import ErrorKind, JobError, Memory, OutputFacts, Phases, Power, Result, Setting
-from benchfarm_agent.rpc.agent_pb2 import GpuReading, Observation, Report
+from benchfarm.spec.measure import CheckLimits, Measure
+from benchfarm.spec.result import JobError, ReferenceFacts, Result, Validity
+from benchfarm_agent.rpc.agent_pb2 import Census, Report
 from benchfarm_agent.worker.tensors import Tensor
 
-_MIB = 1 << 20
+
+@dataclass(frozen=True)
+class Evidence:
+    planned: Result
+    variant: Variant
+    measure: Measure
+    rounds: Mapping[str, Report]
+    reference: Report | None
+    read_tensors: Callable[[str], list[Tensor]]
+
+    @property
+    def trials(self) -> list[Report]:
+        return rounds_named(self.rounds, "trial")
+
+    @property
+    def census(self) -> Census:
+        counted = observed([self.reference], "census") if self.reference else []
+        return counted[0].census if counted else Census()
 
 
-def judge(planned: Result, variant: Variant, trials: Sequence[Report], outputs: Sequence[Tensor]) -> Result:
-    result = planned.model_copy(update={"backend": planned.backend.model_copy()})
-    result.device = with_hardware(result.device, trials[0].hardware)
-    result.windows = [_window(each) for each in observed(trials, "execute")] or None
-    for start in observed(trials[:1], "start"):
-        result.backend.version = start.runtime_version
-    for described in observed(trials, "describe"):
-        result.backend.actual = _actual(described)
-        result.backend.operators_by_precision = dict(sorted(described.actual.operators_by_precision.items())) or None
-    result.error = find_error(planned, variant, trials)
+def judge(evidence: Evidence) -> Result:
+    result, measure, trials = _identified(evidence), evidence.measure, evidence.trials
+    result.error = find_error(evidence.planned, evidence.variant, trials)
+    if result.error is None:
+        check = check_job(evidence)
+        result.outputs = check.outputs
+        result.reference = _reference_facts(evidence, check)
+        if error := ignored_batch(evidence.variant, check.outputs):
+            result.error = error
+        elif check.faults:
+            result.error = JobError(kind="output", phase="check", message="\n".join(check.faults[:10]))
+            result.validity = Validity(verdict="invalid", reasons=["wrong outputs: they differ from the reference's"])
+        else:
+            positions = validity.counted(trials, measure)
+            trials = [trials[position] for position in positions]
+            _add_figures(result, evidence, trials)
+            remarks = _remarks(evidence, check, len(positions)) + _add_profile(result, evidence, positions)
+            result.validity = validity.assess(result, trials, measure, remarks)
+    result.windows = resources.windows(trials) or None
     result.status = result.error.status if result.error else "ok"
-    if result.error:
-        return result
-
-    result.latency_ms = summarize([samples_ms(each) for each in observed(trials, "execute")])
-    result.outputs = [_output_facts(tensor) for tensor in outputs]
-    result.batch = variant.batch if variant.batch is not None else _static_batch(variant, outputs)
-    result.fps = result.batch * 1000 / result.latency_ms.median
-    durations_ms = {name: [each.duration_ns / 1e6 for each in observed(trials, name)] for name in Phases.model_fields}
-    result.phases_ms = Phases(**{name: statistics.median(values) for name, values in durations_ms.items()})
-    _add_resources(result, trials)
     return result
 
 
-def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> JobError | None:
-    """Why these trials give no latency. Once there is a reason, further trials would be wasted."""
-    for trial in trials:
-        if trial.HasField("failure"):
-            failure = trial.failure
-            kind: Any = failure.kind if failure.kind in get_args(ErrorKind) else "runtime"
-            message = failure.message
-            if kind in ("model", "runtime") and failure.phase in ("prepare", "first_run"):
-                message += _guesses(variant, failure.phase)
-            return JobError(kind=kind, phase=failure.phase, message=message)
-    versions = {start.runtime_version for start in observed(trials, "start")}
-    if len(versions) > 1:
-        message = f"the runtime changed between trials: {' and '.join(sorted(versions))}"
-        return JobError(kind="device", phase="start", message=message)
-    return _deviation(planned, _actual(observed(trials, "describe")[0]))
-
-
-def observed(trials: Sequence[Report], phase: str) -> list[Observation]:
-    return [each for trial in trials for each in trial.observations if each.phase == phase]
-
-
-def samples_ms(observation: Observation) -> Samples:
-    return np.asarray(np.frombuffer(observation.samples_ns, "<i8") / 1e6)
-
-
-def _window(observation: Observation) -> list[float]:
-    return [observation.started_unix_s, observation.started_unix_s + observation.duration_ns / 1e9]
-
-
-def _actual(described: Observation) -> Setting:
-    return Setting(**{name: getattr(described.actual, name) or None for name in Setting.model_fields})
-
-
-def _deviation(planned: Result, actual: Setting) -> JobError | None:
-    """A time is never published under a setting that was not in effect."""
-    name, asked = planned.backend.name, planned.backend.requested
-    if not f"{actual.accelerator}:".startswith(f"{asked.accelerator}:"):
-        message = f"{asked.accelerator} was asked for, but {name} ran on {actual.accelerator or 'an unknown unit'}"
-        return JobError(kind="fallback", phase="describe", message=message)
-    if asked.precision not in (None, actual.precision):
-        message = f"{asked.precision} was asked for, but {name} computes this model in {actual.precision} here"
-    elif "threads" in planned.axes and asked.threads != actual.threads:
-        message = f"{name} cannot be set to {asked.threads} threads; it used {actual.threads or 'an unknown number'}"
-    else:
-        return None
-    return JobError(kind="unsupported", phase="describe", message=message)
-
-
-def _guesses(variant: Variant, phase: str) -> str:
-    hints = [f"benchfarm {note}" for note in variant.notes]
-    guessed = [feed for feed in variant.feeds if not feed.given and phase == "first_run"]
-    if guessed:
-        values = "; ".join(f"{feed.name}: {feed.facts().values}" for feed in guessed)
-        keys = " or ".join(f"inputs.{feed.name}" for feed in guessed)
-        hints.append(f"These inputs were generated: {values}. If the model needs other values, set {keys}")
-    return "".join(f"\n{hint}" for hint in hints)
-
-
-def _output_facts(tensor: Tensor) -> OutputFacts:
-    array = tensor.array
-    has_order = array.dtype.kind in "biuf" and array.size > 0 and not np.isnan(array).all()
-    argmax = int(np.nanargmax(array)) if has_order else None
-    return OutputFacts(name=tensor.name, dtype=tensor.dtype, shape=list(array.shape), argmax=argmax)
-
-
-def _static_batch(variant: Variant, outputs: Sequence[Tensor]) -> int:
-    """A fixed first axis is a batch on an image, or if every input and the first output have it."""
-    shapes = [feed.shape for feed in variant.feeds if feed.shape]
-    if not shapes or len(shapes[0]) < 2:
-        return 1
-    shapes += [list(tensor.array.shape) for tensor in outputs[:1]]
-    is_image = len(shapes[0]) == 4 and 3 in (shapes[0][1], shapes[0][3])
-    return max(1, shapes[0][0]) if is_image or all(shape[:1] == shapes[0][:1] for shape in shapes) else 1
-
-
-def _add_resources(result: Result, trials: Sequence[Report]) -> None:
-    executed = observed(trials, "execute")
-    uuid = observed(trials, "describe")[0].actual.gpu_uuid
-    readings: list[GpuReading] = [gpu for each in executed for gpu in each.gpus if gpu.uuid == uuid]
-    result.memory_mib = Memory(
-        peak_rss=max(each.peak_rss_bytes for each in executed) / _MIB or None,
-        accelerator=max((gpu.worker_memory_bytes for gpu in readings), default=0) / _MIB or None,
+def check_job(evidence: Evidence) -> Check:
+    """The first trial has succeeded."""
+    measure, first_trial = evidence.measure, evidence.trials[0]
+    answers = _answers(first_trial, evidence)
+    if not (measure.check and evidence.reference and observed([evidence.reference], "first_run")):
+        return unchecked(answers)
+    actual = observed([first_trial], "describe")[0].actual
+    return check_outputs(
+        answers,
+        _answers(evidence.reference, evidence),
+        str(evidence.planned.inputs_sha256),
+        evidence.census,
+        [
+            actual.precision,
+            *actual.operators_by_precision,
+            *(feed.dtype for feed in evidence.variant.feeds if "float" in feed.dtype),
+        ],
+        measure.check if isinstance(measure.check, CheckLimits) else CheckLimits(),
     )
-    if len(readings) == len(executed) and all(gpu.HasField("mean_w") for gpu in readings) and result.latency_ms:
-        time_s = sum(each.duration_ns for each in executed) / 1e9
-        energy_j = sum(gpu.mean_w * each.duration_ns / 1e9 for gpu, each in zip(readings, executed, strict=True))
-        energy_mj_per_run = 1000 * energy_j / result.latency_ms.runs
-        result.power = Power(
-            mean_w=energy_j / time_s, energy_mj_per_run=energy_mj_per_run, source="nvml", scope="module"
+
+
+def _answers(report: Report, evidence: Evidence) -> Answers:
+    later = {each.inputs_sha256: evidence.read_tensors(each.outputs_sha256) for each in observed([report], "infer")}
+    return Answers(evidence.read_tensors(observed([report], "first_run")[0].outputs_sha256), later)
+
+
+def _identified(evidence: Evidence) -> Result:
+    """The planned result, with what really ran."""
+    result, trials, census = evidence.planned.model_copy(deep=True), evidence.trials, evidence.census
+    result.device = with_hardware(result.device, trials[0].hardware)
+    for start in observed(trials[:1], "start"):
+        result.backend.version = start.runtime_version
+    for described in observed(trials, "describe"):
+        result.backend.actual = actual_setting(trials)
+        result.backend.operators_by_precision = dict(sorted(described.actual.operators_by_precision.items())) or None
+    layers, params, flops = (next(iter(present([census], name)), None) for name in ("layers", "params", "flops"))
+    result.model.layers, result.model.params, result.model.gflops = layers, params, flops and flops / 1e9
+    return result
+
+
+def _reference_facts(evidence: Evidence, check: Check) -> ReferenceFacts | None:
+    place, report = evidence.variant.reference, evidence.reference
+    if not (place and report and observed([report], "first_run") and (check.draws or evidence.measure.profile)):
+        return None
+    return ReferenceFacts(
+        backend=place.backend.name,
+        version=observed([report], "start")[0].runtime_version,
+        device=place.device,
+        environment=place.backend.environment,
+        draws=check.draws,
+    )
+
+
+def _add_figures(result: Result, evidence: Evidence, trials: Sequence[Report]) -> None:
+    measure, variant = evidence.measure, evidence.variant
+    actual = observed(evidence.trials, "describe")[0].actual
+    result.latency_ms = summarize([timed_ms(trial) for trial in trials])
+    result.batch = variant.batch if variant.batch is not None else static_batch(variant, result.outputs or [])
+    if variant.batch is None and result.batch != 1:
+        taken = (
+            f"fps counts the first axis as a batch of {result.batch}"
+            if result.batch
+            else "the shapes leave the batch open, so there is no fps"
         )
+        result.notes.append(f"{taken}; set `batch` on the model to change that")
+    # Behind a backlog, the latency says nothing about how fast inference is.
+    is_backlogged = measure.rate_hz and result.latency_ms.median > 1000 / measure.rate_hz
+    result.fps = None if is_backlogged or not result.batch else result.batch * 1000 / result.latency_ms.median
+    result.phases_ms = resources.phases(trials)
+    result.memory_mib = resources.memory(trials, actual.gpu_uuid)
+    result.power = resources.power(trials, actual.accelerator, actual.gpu_uuid)
+    result.sensors = resources.host_state(trials)
+    result.paced = modes.paced(trials, measure.rate_hz) if measure.rate_hz else None
+    result.sustained = modes.sustained(trials[0]) if measure.mode == "sustained" else None
+
+
+def _add_profile(result: Result, evidence: Evidence, positions: list[int]) -> list[Concern]:
+    remarks = []
+    for profile in rounds_named(evidence.rounds, "profile"):
+        result.ops = resources.operators(profile) or None
+        if profile.HasField("failure"):
+            remarks.append(Concern("trusted", "no profile", profile.failure.message))
+    turns = rounds_named(evidence.rounds, "reference")
+    if turns and result.reference and result.latency_ms:
+        paired = [turns[position] for position in positions if position < len(turns)]
+        usable = [turn for turn in paired if not turn.HasField("failure") and validity.is_valid(turn, evidence.measure)]
+        if usable:
+            result.reference.latency_ms = summarize([timed_ms(turn) for turn in usable])
+            result.reference.speedup = result.fps and result.reference.latency_ms.median / result.latency_ms.median
+        else:
+            remarks.append(Concern("trusted", "no speed-up", "every trial of the reference failed or was disturbed"))
+    return remarks
+
+
+def _remarks(evidence: Evidence, check: Check, counted_trials: int) -> list[Concern]:
+    """What a reader should know, though it does not make the latency less certain."""
+    remarks = []
+    if not evidence.measure.check:
+        remarks.append(Concern("trusted", "outputs not checked", "the sweep says `check: false`"))
+    elif not check.draws:
+        cause = f"no device has the runtime of {evidence.variant.model.format} files"
+        cause = f"it failed: {evidence.reference.failure.message}" if evidence.reference else cause
+        remarks.append(Concern("trusted", "outputs not checked", f"there is no reference, since {cause}"))
+    if check.caveats:
+        remarks.append(Concern("trusted", "outputs partly checked", "; ".join(check.caveats[:5])))
+    if dropped := len(evidence.trials) - counted_trials:
+        remarks.append(
+            Concern(
+                "trusted", "measured again", f"{dropped} of {len(evidence.trials)} trials were disturbed and dropped"
+            )
+        )
+    return remarks

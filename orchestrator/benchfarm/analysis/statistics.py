@@ -1,13 +1,11 @@
 """From the samples of several trials to one latency."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from benchfarm.analysis.observations import Samples
 from benchfarm.spec.result import SAMPLES_FOR_PERCENTILE, Latency
-
-Samples = np.ndarray[Any, Any]
 
 
 def summarize(trials_ms: Sequence[Samples]) -> Latency:

@@ -34,6 +34,8 @@ def find_devices(home: Home, inventory: Devices | None, notify: Notify) -> tuple
     for name in (inventory or {}).keys() - lab.inventory.keys():
         mend = suggest(name, lab.inventory, "devices") + " To change them: `farm down`, then `farm up -i INVENTORY`."
         raise BadInput(f'the running coordinator has no device "{name}"', mend)
+    if any(spec != lab.inventory[name] for name, spec in (inventory or {}).items()):
+        notify("the running coordinator's devices keep the settings that `farm up` gave them; this inventory's differ")
     from benchfarm.scheduler.client import CoordinatorClient
 
     with closing(CoordinatorClient(home, notify)) as client:
@@ -55,7 +57,7 @@ def plan_run(home: Home, request: Request, notify: Notify) -> Planned:
     inventory, devices = find_devices(home, request.inventory, notify)
     with document.locating():
         expansion = expand_sweep(sweep, models, devices, read_file)
-    apply_conditions(expansion, request.only, request.needs)
+        apply_conditions(expansion, request.only, request.gates)
     plan = RunPlan(
         id=_new_run_id(),
         name=request.name,

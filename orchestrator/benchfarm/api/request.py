@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchfarm.spec.conditions import Need, read_gates, read_only
+from benchfarm.spec.conditions import Gate, read_gates, read_only
 from benchfarm.spec.document import Document, Source
 from benchfarm.spec.errors import BadInput, at_key
 from benchfarm.spec.expression import Clause
@@ -20,7 +20,7 @@ class Request:
     name: str
     inventory: Devices | None
     only: list[Clause]
-    needs: list[Need]
+    gates: list[Gate]
     tags: dict[str, str]
 
 
@@ -39,7 +39,7 @@ def read_request(
         sweep = document.validate(Sweep)
         if sweep.least_jobs() > MAX_JOBS:
             raise too_many_jobs(sweep.least_jobs())
-        needs = read_gates(sweep)
+        gates = read_gates(sweep)
         with at_key(("inventory",)):
             own = (
                 Document.load(document.path(sweep.inventory), "inventory")
@@ -48,15 +48,19 @@ def read_request(
             )
     name = sweep.name or Path(document.name or "sweep").stem
     devices = read_inventory(own) if own else load_inventory(inventory)
-    return Request(document, sweep, name, devices, read_only(only), needs, dict(map(_tag, tags)))
+    return Request(document, sweep, name, devices, read_only(only), gates, _tags(tags))
 
 
 def load_inventory(source: Source | None) -> Devices | None:
     return None if source is None else read_inventory(Document.load(source, "inventory"))
 
 
-def _tag(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise BadInput(f'the tag "{text}" is not KEY=VALUE', "For example: --tag branch=main", source="--tag")
-    return name, value
+def _tags(texts: Sequence[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise BadInput(f'the tag "{text}" is not KEY=VALUE', "For example: --tag branch=main", source="--tag")
+        if tags.setdefault(name, value) != value:
+            raise BadInput(f'the tag "{name}" is given twice', "Keep one.", source="--tag")
+    return tags

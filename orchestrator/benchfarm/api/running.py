@@ -41,12 +41,13 @@ def resume_run(home: Home, reference: str | None, failed: bool, observer: Observ
     with open_store() as store:
         run_id = find_run(store, reference, current_user())
         statuses = store.jobs_by_status(run_id)
-        if "pending" not in statuses and not (failed and "failed" in statuses):
+        if "pending" not in statuses and not (failed and statuses.keys() & {"failed", "mismatch"}):
             observer.notice(f"run {run_id} has nothing left to run")
             return run_document(store, run_id)
         inventory = store.plan(run_id).inventory
     with _client(home, inventory, observer) as client:
-        client.reopen(run_id, failed)
+        if failed:
+            client.retry_failed(run_id)
         return _execute(client, run_id, observer)
 
 

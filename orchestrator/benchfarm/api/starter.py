@@ -22,8 +22,8 @@ models:                       # files, globs, folders, https://... or hf://owner
 measure:
   trials: 3                   # fresh processes for each job; the interval is taken across them
 
-gates:                        # the exit status is 1 unless these hold
-  - latency_ms.median <= 1000
+# gates:                      # the exit status is 1 unless these hold
+#   - latency_ms.median <= 1000
 """
 
 

@@ -13,6 +13,8 @@ class Format(str, Enum):
     csv = "csv"
     markdown = "markdown"
     junit = "junit"
+    profile = "profile"
+    one_csv = "one-csv"
 
 
 class ListFormat(str, Enum):

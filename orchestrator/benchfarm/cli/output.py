@@ -21,6 +21,8 @@ class Output:
     def __init__(self, shown: Format | ListFormat, saves: Texts) -> None:
         self._shown = shown.value
         self._saves = [_parse_save(save, [each.value for each in type(shown)]) for save in saves or ()]
+        if len({path.resolve() for _, path in self._saves}) < len(set(self._saves)):
+            raise BadInput("two formats would go to one file", "Give each its own.", source="--save")
 
     def emit(self, render: Callable[[str], str]) -> None:
         try:
@@ -40,11 +42,13 @@ class Output:
             "csv": listing.table.csv,
             "json": lambda: json.dumps(listing.records, indent=2) + "\n",
         }
+        for format_ in {self._shown, *(format_ for format_, _ in self._saves)} - renderers.keys():
+            raise BadInput(f"this cannot be written as {format_}", f"Use {', '.join(renderers)}.")
         self.emit(lambda format_: renderers[format_]())
 
 
 def render_run(document: "RunDocument", format_: str) -> str:
-    from benchfarm.reports import files, summary
+    from benchfarm.reports import files, foreign, summary
 
     renderers = {
         "table": summary.terminal,
@@ -52,6 +56,8 @@ def render_run(document: "RunDocument", format_: str) -> str:
         "json": files.as_json,
         "csv": files.as_csv,
         "junit": files.as_junit,
+        "profile": foreign.model_card,
+        "one-csv": foreign.one_csv,
     }
     return renderers[format_](document)
 

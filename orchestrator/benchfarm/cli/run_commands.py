@@ -55,6 +55,7 @@ def bench(
     accelerator: Annotated[o.Texts, typer.Option(metavar="A", help="cpu, or cuda with an optional :INDEX.")] = None,
     dim: Annotated[o.Texts, typer.Option(metavar="NAME=N", help="A dynamic dimension.")] = None,
     imgsz: Annotated[o.Texts, typer.Option(metavar="N", help="640, or 480x640.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each operator, and the reference.")] = False,
     overrides: o.SetOption = None,
     only: o.OnlyOption = None,
     tag: o.TagOption = None,
@@ -78,6 +79,7 @@ def bench(
         "models": [{"path": path, "dims": dict(dims), "imgsz": imgsz} for path in models],
         "backends": [{"name": name, **settings} for name in dict.fromkeys(backend or ())] or [settings],
         "devices": device,
+        "measure": {"profile": profile},
     }
     document = Document(sweep, Path.cwd(), overridden={(): "the command line"})
     _carry_out(

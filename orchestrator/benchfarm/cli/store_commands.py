@@ -31,20 +31,32 @@ def results(run: o.RunArgument = None, format_: o.FormatOption = o.Format.table,
 
 def show(
     job: o.JobArgument,
+    samples: Annotated[bool, typer.Option("--samples", help="Print every warm-up and timed run instead.")] = False,
+    repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the job for `farm-agent run`.")] = None,
     tensors: Annotated[Path | None, typer.Option(metavar="DIR", help="Write inputs.npz and outputs.npz.")] = None,
     format_: o.FormatOption = o.Format.table,
     save: o.SaveOption = None,
 ) -> None:
     """Print all that is known of one job."""
-    from benchfarm.api.reading import export_tensors, read_job
+    from benchfarm.api.reading import job_reports, read_job
     from benchfarm.reports.detail import describe
 
     output, document = Output(format_, save), read_job(job)
     (result,) = document.results
     own = {"table": lambda: describe(result), "json": lambda: result.model_dump_json(indent=2) + "\n"}
-    if tensors:
-        print("wrote", *export_tensors(result, tensors), file=sys.stderr)
-    output.emit(lambda name: own[name]() if name in own else render_run(document, name))
+    if tensors or repro:
+        from benchfarm.api import exports
+
+        if tensors:
+            exports.export_tensors(result, tensors)
+        if repro:
+            exports.export_repro(document.run.id, result, repro)
+    if samples:
+        from benchfarm.reports.samples import samples as list_samples
+
+        output.listing(list_samples(result, job_reports(result.job)))
+    else:
+        output.emit(lambda name: own[name]() if name in own else render_run(document, name))
 
 
 def logs(job: o.JobArgument) -> None:

@@ -14,15 +14,18 @@ from benchfarm_agent.worker.tensors import Tensor, read_tensors, write_tensors
 _WORDS = ("red", "green fox", "a small test", "river", "seven old maps", "north wind", "paper", "two boats")
 
 
-def store_inputs(feeds: list[Feed], seed: int, cache: ArtifactCache) -> str:
+def store_inputs(feeds: list[Feed], seed: int, cache: ArtifactCache, draw: int = 0) -> str:
+    """Draw 0 is what is timed. The others are for the output check."""
     content = io.BytesIO()
-    write_tensors(content, [_fill(feed, seed, cache) for feed in feeds])
+    write_tensors(content, [_fill(feed, seed, draw, cache) for feed in feeds])
     return cache.add([content.getvalue()])
 
 
-def _fill(feed: Feed, seed: int, cache: ArtifactCache) -> Tensor:
+def _fill(feed: Feed, seed: int, draw: int, cache: ArtifactCache) -> Tensor:
+    if math.prod(feed.shape) == 1 and len(feed.shape) < 2 and "float" in feed.dtype:
+        draw = 0  # A lone number is a setting, such as a threshold, and may have to stay positive.
     # Seeded by name, so that an input's values do not depend on which others there are, or on their order.
-    random = np.random.default_rng([seed, zlib.crc32(feed.name.encode())])
+    random = np.random.default_rng([seed, zlib.crc32(feed.name.encode()), draw])
     dtype = np.dtype({"string": "str", "bfloat16": "float32"}.get(feed.dtype, feed.dtype))
     given = feed.values
     values: Any
@@ -35,6 +38,11 @@ def _fill(feed: Feed, seed: int, cache: ArtifactCache) -> Tensor:
         values = random.choice(_WORDS, feed.shape)
     elif feed.source == "numerals":
         values = random.integers(0, 100, feed.shape)
+    elif draw and not feed.given and dtype.kind == "f":
+        values = random.standard_normal(feed.shape, np.float32)
+    elif draw and feed.is_calibrated:
+        low, high = given
+        values = np.clip(np.rint(random.normal((low + high) / 2, (high - low) / 6, feed.shape)), low, high - 1)
     elif dtype.kind == "f" or feed.quantization:
         values = _uniform(random, given[0], given[1], feed.shape, dtype if dtype.kind == "f" else np.dtype("float32"))
     else:

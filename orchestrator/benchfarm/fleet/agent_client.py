@@ -15,6 +15,7 @@ from benchfarm_agent.rpc.artifacts_pb2 import Digests
 from benchfarm_agent.rpc.transport import Credentials, channel_options
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.artifact_service import upload_chunks
+from benchfarm_agent.service.round_runner import needed_files
 
 if TYPE_CHECKING:
     from benchfarm_agent.rpc.agent_pb2_grpc import AgentAsyncStub
@@ -33,7 +34,7 @@ class DeviceFault(Exception):
 @dataclass(frozen=True)
 class Collected:
     report: Report
-    outputs: dict[int, list[bytes]]  # The pieces of each worker's tensor file.
+    outputs: dict[int, list[bytes]]  # The pieces of each tensor file, by its observation's index.
 
 
 class AgentClient:
@@ -77,9 +78,7 @@ class AgentClient:
             raise DeviceFault(f'the agent of "{self._device}" did not answer for {_RETURN_WITHIN_S} s') from None
 
     async def _send_files(self, round_: Round) -> None:
-        needed = {file.sha256 for worker in round_.workers for file in worker.files}
-        needed |= {worker.inputs_sha256 for worker in round_.workers}
-        for sha256 in (await self._artifacts.FindMissing(Digests(sha256=needed))).sha256:
+        for sha256 in (await self._artifacts.FindMissing(Digests(sha256=needed_files(round_)))).sha256:
             if sha256 not in self._cache:
                 raise FarmError(f"{self._cache.path(sha256)} is gone from the cache; submit the sweep again")
             await self._artifacts.Upload(upload_chunks(sha256, self._cache.path(sha256)))

@@ -26,9 +26,11 @@ class Dataflow:
 
     def annotate(self, tensor: object, info: InputInfo) -> None:
         sizes = [size for size in info.shape or () if isinstance(size, int)]
-        # A dynamic batch of lengths is small; ids of a dynamic length are not.
+        is_whole = "int" in (info.dtype or "")
+        # A batch of lengths is small; ids of a dynamic length are not.
         dynamic = len(info.shape or ()) - len(sizes)
-        is_small = math.prod(sizes) <= _MAX_SHAPE_ELEMENTS and dynamic <= (1 if "int" in (info.dtype or "") else 0)
+        is_small = math.prod(sizes) <= _MAX_SHAPE_ELEMENTS and dynamic <= is_whole
+        is_small |= is_whole and len(sizes) == 1 and not dynamic
         pending, seen = [(tensor, True)], {(tensor, True)}
         while pending:
             current, unchanged = pending.pop()

@@ -38,9 +38,13 @@ def inspect(path: Path) -> ModelInfo:
             if attribute.HasField("t"):
                 constants[node.output[0]] = attribute.t
     sparse = {tensor.values.name for tensor in model.graph.sparse_initializer}
-    inputs = [_input(value) for value in model.graph.input if value.name not in constants and value.name not in sparse]
+    fed = [value for value in model.graph.input if value.name not in constants and value.name not in sparse]
+    batched = any(len(value.type.tensor_type.shape.dim) > 1 for value in fed)
+    inputs = [_input(value, batched) for value in fed]
 
-    shapes: Shapes = {value.name: _shape(value.type, value.name) for graph in graphs for value in graph.value_info}
+    shapes: Shapes = {
+        value.name: _shape(value.type, value.name, batched) for graph in graphs for value in graph.value_info
+    }
     shapes |= {name: list(tensor.dims) for name, tensor in constants.items()} | {i.name: i.shape for i in inputs}
     flow = Dataflow()
     for node in nodes:
@@ -75,14 +79,14 @@ def _graphs(graph: Any) -> Iterator[Any]:
                 yield from _graphs(attribute.g)
 
 
-def _input(value: Any) -> InputInfo:
+def _input(value: Any, batched: bool) -> InputInfo:
     kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
     if not kind.HasField("tensor_type"):
         return InputInfo(value.name, str(kind.WhichOneof("value")).removesuffix("_type"), None)
-    return InputInfo(value.name, dtype_name(kind.tensor_type.elem_type), _shape(kind, value.name))
+    return InputInfo(value.name, dtype_name(kind.tensor_type.elem_type), _shape(kind, value.name, batched))
 
 
-def _shape(kind: Any, name: str) -> list[Dimension] | None:
+def _shape(kind: Any, name: str, batched: bool) -> list[Dimension] | None:
     if not kind.tensor_type.HasField("shape"):
         return None
     dimensions = kind.tensor_type.shape.dim
@@ -91,7 +95,7 @@ def _shape(kind: Any, name: str) -> list[Dimension] | None:
         if dimension.HasField("dim_value") and dimension.dim_value >= 0
         else dimension.dim_param
         if dimension.dim_param not in ("", "?", "None", "-1")
-        else dimension_name(name, axis)
+        else dimension_name(name, axis, [each.dim_value for each in dimensions], batched)
         for axis, dimension in enumerate(dimensions)
     ]
 

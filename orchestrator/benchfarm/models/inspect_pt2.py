@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def inspect(path: Path) -> ModelInfo:
         names = {name.partition("/")[2]: name for name in archive.namelist()}
         if "models/model.json" not in names:
             raise ValueError("it holds no exported program; save one with torch.export.save of torch 2.9 or newer")
-        module = json.loads(archive.read(names["models/model.json"]))["graph_module"]
+        program = json.loads(archive.read(names["models/model.json"]))
+    module = program["graph_module"]
     tensors = module["graph"]["tensor_values"]
     info = ModelInfo("pt2")
     # torch unpickles such constants and loads such libraries whatever weights_only says.
@@ -34,17 +36,35 @@ def inspect(path: Path) -> ModelInfo:
     dtypes = [_DTYPES.get(tensor["dtype"], "") for tensor in tensors.values()]
     info.precisions = {_PRECISIONS[dtype] for dtype in dtypes if dtype in _PRECISIONS}
 
+    arguments = [spec.get("user_input", {}).get("arg", {}) for spec in module["signature"]["input_specs"]]
+    fed = [argument["as_tensor"]["name"] for argument in arguments if "as_tensor" in argument]
+    batched = any(len(tensors[name]["sizes"]) > 1 for name in fed)
     symbols: dict[str, str] = {}
     inputs = info.signatures[None]
-    for spec in module["signature"]["input_specs"]:
-        argument = spec.get("user_input", {}).get("arg", {})
-        if "as_tensor" in argument:
-            name = argument["as_tensor"]["name"]
-            sizes = enumerate(tensors[name]["sizes"])
-            shape = [_dimension(size, name, axis, symbols, info.example_sizes) for axis, size in sizes]
-            inputs.append(InputInfo(name, _DTYPES.get(tensors[name]["dtype"], "unknown"), shape))
-        elif "as_sym_int" in argument:
+    for name in fed:
+        sizes = tensors[name]["sizes"]
+        places = [
+            dimension_name(name, axis, [size.get("as_int") for size in sizes], batched) for axis in range(len(sizes))
+        ]
+        places[:1] = [f"{name}_dim0" if place in symbols.values() else place for place in places[:1]]
+        shape = [
+            _dimension(size, place, symbols, info.example_sizes) for size, place in zip(sizes, places, strict=True)
+        ]
+        # torch lowers the case of its graph's names.
+        aliases = [
+            each
+            for each in module["module_call_graph"][0]["signature"]["forward_arg_names"] or ()
+            if each.lower() == name != each
+        ]
+        inputs.append(InputInfo(name, _DTYPES.get(tensors[name]["dtype"], "unknown"), shape, aliases))
+    for argument in arguments:
+        if "as_sym_int" in argument:
             inputs.append(InputInfo(argument["as_sym_int"]["as_name"], "int64", [], uses=[Use("shape", "the program")]))
+    for symbol, limits in program["range_constraints"].items():
+        if symbol in symbols:
+            # A lower limit of 2 only says that the example was not 0 or 1.
+            low = limits["min_val"] if (limits["min_val"] or 0) > 2 else 0
+            info.size_limits[symbols[symbol]] = (low, limits["max_val"] or math.inf)
     flow = Dataflow()
     for node in module["graph"]["nodes"]:
         _trace(node, tensors, flow)
@@ -53,7 +73,7 @@ def inspect(path: Path) -> ModelInfo:
     return info
 
 
-def _dimension(size: Any, input_name: str, axis: int, symbols: dict[str, str], examples: dict[str, int]) -> Dimension:
+def _dimension(size: Any, place: str, symbols: dict[str, str], examples: dict[str, int]) -> Dimension:
     """torch numbers its symbols at random, so each is named after the place where it first stands."""
     if "as_int" in size:
         return int(size["as_int"])
@@ -62,10 +82,7 @@ def _dimension(size: Any, input_name: str, axis: int, symbols: dict[str, str], e
         if node.func.id == "Integer":
             return str(ast.literal_eval(node.args[0]))
         if node.func.id == "Symbol":
-            name = dimension_name(input_name, axis)
-            return symbols.setdefault(
-                node.args[0].value, f"{input_name}_dim{axis}" if name in symbols.values() else name
-            )
+            return symbols.setdefault(node.args[0].value, place)
         return "(" + {"Add": " + ", "Mul": " * "}[node.func.id].join(map(text, node.args)) + ")"
 
     dimension = text(ast.parse(size["as_expr"]["expr_str"], mode="eval").body)

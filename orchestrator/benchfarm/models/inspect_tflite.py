@@ -62,13 +62,16 @@ def _inputs(model: Any, subgraph: int, signature_names: dict[int, str] | None) -
         _trace(model, graph, operator, flow)
     indices = [index for index in _each(graph, "Inputs") if signature_names is None or index in signature_names]
     tensor_names = [(graph.Tensors(index).Name() or b"").decode() for index in indices]
+    batched = any(graph.Tensors(index).ShapeLength() > 1 for index in indices)
     inputs = []
     for position, (index, tensor_name) in enumerate(zip(indices, tensor_names, strict=True)):
         usable = tensor_name and tensor_names.count(tensor_name) == 1
         own_name = tensor_name if usable else f"input_{position}"
         name = signature_names[index] if signature_names else own_name
         tensor = graph.Tensors(index)
-        info = InputInfo(name, _DTYPES[tensor.Type()], _shape(tensor, name), [own_name] if own_name != name else [])
+        info = InputInfo(
+            name, _DTYPES[tensor.Type()], _shape(tensor, name, batched), [own_name] if own_name != name else []
+        )
         quantization = tensor.Quantization()
         if "int" in str(info.dtype) and quantization and quantization.ScaleLength() == 1 and quantization.Scale(0):
             info.quantization = (quantization.Scale(0), quantization.ZeroPoint(0))
@@ -77,9 +80,9 @@ def _inputs(model: Any, subgraph: int, signature_names: dict[int, str] | None) -
     return inputs
 
 
-def _shape(tensor: Any, name: str) -> list[Dimension]:
+def _shape(tensor: Any, name: str, batched: bool) -> list[Dimension]:
     sizes = _each(tensor, "ShapeSignature") or _each(tensor, "Shape")
-    return [size if size >= 0 else dimension_name(name, axis) for axis, size in enumerate(sizes)]
+    return [size if size >= 0 else dimension_name(name, axis, sizes, batched) for axis, size in enumerate(sizes)]
 
 
 def _trace(model: Any, graph: Any, operator: Any, flow: Dataflow) -> None:

@@ -5,17 +5,20 @@ import io
 import pickle
 import re
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchfarm.spec.model import InputInfo, ModelInfo, Use
+from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, Use
+from benchfarm_agent.worker.tensors import flatten
 
 _DTYPES = {
     "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Double": "float64", "Long": "int64",
     "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool",
 }  # fmt: skip
 _PRECISIONS = {"Float": "fp32", "Half": "fp16", "BFloat16": "bf16", "QInt8": "int8", "QUInt8": "int8"}
+_SIDE_TABLE = re.compile(r"pos|wpe|type|segment", re.IGNORECASE)
 _SCALARS = {"int": "int64", "float": "float64", "bool": "bool"}
 
 
@@ -36,7 +39,12 @@ class _Reader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("__torch__"):
-            return type(name, (), {"__setstate__": lambda _, state: self.objects.append((f"{module}.{name}", state))})
+
+            def keep(stand_in: Any, state: Any) -> None:
+                stand_in.state = state
+                self.objects.append((f"{module}.{name}", state))
+
+            return type(name, (), {"__setstate__": keep})
         if name.endswith("Storage"):
             self.storages.add(name.removesuffix("Storage"))
             return _DTYPES.get(name.removesuffix("Storage"), name)
@@ -53,22 +61,42 @@ def inspect(path: Path) -> ModelInfo:
         root = zipfile.Path(archive, archive.namelist()[0].partition("/")[0] + "/")
         state, constants = _Reader(root / "data.pkl"), _Reader(root / "constants.pkl")
         module, _, class_name = state.objects[-1][0].rpartition(".")
-        inputs = _parameters((root / "code" / f"{module.replace('.', '/')}.py").read_text("utf-8"), class_name)
+        parameters = _parameters((root / "code" / f"{module.replace('.', '/')}.py").read_text("utf-8"), class_name)
         traced = root / "traced_inputs.pkl"
         examples = _Reader(traced).content.get("forward", []) if traced.exists() else []
-    info = ModelInfo("torchscript", {None: inputs}, shapes_are_examples=True)
+    info = ModelInfo("torchscript", shapes_are_examples=True)
     info.precisions = {_PRECISIONS[name] for name in state.storages | constants.storages if name in _PRECISIONS}
-    for each, example in zip(inputs, examples, strict=False):
-        if isinstance(example, _Tensor):
-            each.dtype, each.shape = example.dtype, list(example.shape)
-            if len(example.shape) > 1 and info.example_sizes.setdefault("batch", example.shape[0]) == example.shape[0]:
-                each.shape[0] = "batch"
-    # Which input indexes which table is hidden in the code. The smallest table is safe for all.
-    embeddings = [fields for name, fields in state.objects if name.endswith((".Embedding", ".EmbeddingBag"))]
-    tables = [fields.get("weight") for fields in embeddings if isinstance(fields, dict)]
-    for each in inputs:
-        each.uses += [Use("index", "Embedding", table.shape[0]) for table in tables if isinstance(table, _Tensor)]
+    for position, parameter in enumerate(parameters):
+        leaves = list(flatten(parameter.name, examples[position])) if position < len(examples) else []
+        if leaves and all(isinstance(leaf, _Tensor) for _, leaf in leaves):
+            info.signatures[None] += [_from_example(name, leaf, info) for name, leaf in leaves]
+        elif re.fullmatch(r"Tuple\[Tensor(, Tensor)*]", parameter.dtype or ""):
+            names = [f"{parameter.name}.{index}" for index in range(str(parameter.dtype).count("Tensor"))]
+            info.signatures[None] += [replace(parameter, name=name, dtype=None, uses=[]) for name in names]
+        else:
+            info.signatures[None].append(parameter)
+    # Which input indexes which table is hidden in the code. The smallest is safe for all but positions and types.
+    rows = {name: table.shape[0] for name, table in _embedding_tables(state)}
+    for each in info.signatures[None]:
+        others = () if _SIDE_TABLE.search(each.name) else filter(_SIDE_TABLE.search, rows)
+        each.uses += [Use("index", "Embedding", rows[name]) for name in rows.keys() - set(others) or rows]
     return info
+
+
+def _from_example(name: str, example: _Tensor, model: ModelInfo) -> InputInfo:
+    shape: list[Dimension] = list(example.shape)
+    if len(shape) > 1 and model.example_sizes.setdefault("batch", example.shape[0]) == example.shape[0]:
+        shape[0] = "batch"
+    return InputInfo(name, example.dtype, shape)
+
+
+def _embedding_tables(state: _Reader) -> Iterator[tuple[str, _Tensor]]:
+    """Each under the name of its attribute, made unique."""
+    for position, (_, fields) in enumerate(state.objects):
+        for name, child in fields.items() if isinstance(fields, dict) else ():
+            is_table = type(child).__name__ in ("Embedding", "EmbeddingBag") and isinstance(child.state, dict)
+            if is_table and isinstance(table := child.state.get("weight"), _Tensor):
+                yield f"{position}.{name}", table
 
 
 def _parameters(source: str, class_name: str) -> list[InputInfo]:

@@ -79,11 +79,15 @@ def _guess(feed: Feed, info: InputInfo, sizes: Sizes) -> Feed:
         feed.values = [1, 10]
     else:
         feed.values = list(_limits(feed.dtype) if info.quantization or feed.dtype.endswith("int8") else (0, 2))
+        feed.is_calibrated = info.quantization is not None
     return feed
 
 
-def _limits(dtype: str) -> tuple[int, int]:
-    """Of a whole-number type, with the upper end left out."""
+def _limits(dtype: str) -> tuple[float, float]:
+    """With the upper end left out."""
+    if "float" in dtype:
+        highest = {"float16": 65520, "float64": math.inf}.get(dtype, 3.39e38)
+        return -highest, highest
     bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
     return (-(2 ** (bits - 1)), 2 ** (bits - 1)) if dtype.startswith("int") else (0, 2**bits)
 
@@ -91,9 +95,7 @@ def _limits(dtype: str) -> tuple[int, int]:
 def _given_range(ends: list[float], dtype: str) -> list[Any]:
     if dtype == "string":
         raise BadInput("a range cannot fill a string input", "Give value or file.")
-    if "float" in dtype:
-        return ends
-    low, high = math.ceil(ends[0]), math.ceil(ends[1])
+    low, high = ends if "float" in dtype else map(math.ceil, ends)
     if not _limits(dtype)[0] <= low < high <= _limits(dtype)[1]:
         raise BadInput(f"this range does not fit {dtype}", "Keep it within [{}, {}).".format(*_limits(dtype)))
     return [low, high]
@@ -110,7 +112,7 @@ def _typed(value: Any, dtype: str) -> Any:
             typed = adapter.validate_python(item)
         except ValidationError:
             typed = None
-        if typed is None or ("int" in dtype and not _limits(dtype)[0] <= typed < _limits(dtype)[1]):
+        if typed is None or (dtype not in ("bool", "string") and not _limits(dtype)[0] <= typed < _limits(dtype)[1]):
             raise BadInput(f'"{item}" is not a value of the type {dtype}', "Give one that the input can hold.")
         return typed
 

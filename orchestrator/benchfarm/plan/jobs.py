@@ -10,7 +10,8 @@ from benchfarm.plan import placement
 from benchfarm.plan.variants import FileReader, Shaped, count_variants, expand_model
 from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.spec.errors import BadInput, FarmError, Key
-from benchfarm.spec.job import Job, Variant
+from benchfarm.spec.job import Job, ReferencePlace, Variant
+from benchfarm.spec.measure import Measure
 from benchfarm.spec.model import Model
 from benchfarm.spec.result import BackendFacts, DeviceFacts, JobError, Setting
 from benchfarm.spec.sweep import MAX_JOBS, BackendSpec, Sweep, too_many_jobs
@@ -59,17 +60,25 @@ def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_
 
     expansion = Expansion({device.name: device_facts(device) for device in devices})
     for model, own in zip(models, pairings, strict=True):
-        placed = [each for pairing in own for each in _place(model, pairing)]
+        placed = [each for pairing in own for each in _place(model, pairing, sweep.measure)]
         _refuse_twins(placed)
+        references = {device.name: placement.reference_runtime(device, model.info.format) for device in devices}
+        # One of the model's own devices if possible, since the files go there anyway.
+        candidates = [each.device for each in placed if each.error is None] + list(references)
+        place = next(
+            (ReferencePlace(device=name, backend=found) for name in candidates if (found := references[name])), None
+        )
         for shaped in expand_model(model, read_file):
-            expansion.jobs += [_job(model, shaped, len(expansion.variants), each) for each in placed]
+            shaped.variant.reference = place
+            for each in placed:
+                timed_reference = references[each.device] if sweep.measure.profile else None
+                expansion.jobs.append(_job(model, shaped, len(expansion.variants), each, timed_reference))
             expansion.variants.append(shaped.variant)
     return expansion
 
 
 def _pairings(model: Model, sweep: Sweep, devices: list[Device]) -> list[_Pairing]:
-    known = placement.known_backends(devices)
-    own_runtime = next(backend.name for backend in known.values() if model.info.format in backend.formats)
+    own_runtime = str(placement.own_backend(devices, model.info.format))
     selected = placement.select_devices(model.spec.devices or sweep.devices, devices, (*model.key, "devices"))
     names = {device.name for device in selected}
     pairings = []
@@ -84,7 +93,7 @@ def _pairings(model: Model, sweep: Sweep, devices: list[Device]) -> list[_Pairin
     return pairings
 
 
-def _place(model: Model, pairing: _Pairing) -> Iterator[_Placed]:
+def _place(model: Model, pairing: _Pairing, measure: Measure) -> Iterator[_Placed]:
     name, spec, axes = pairing.name, pairing.spec, pairing.spec.axes()
     for values, device in product(product(*axes.values()), pairing.devices):
         asked = dict(zip(axes, values, strict=True))
@@ -99,8 +108,15 @@ def _place(model: Model, pairing: _Pairing) -> Iterator[_Placed]:
             backend.package = runtime.package
             requested.accelerator = requested.accelerator or runtime.accelerators[0]
             _check_fit(model, name, list(runtime.formats), requested.precision)
+            if "cpus" in asked:
+                backend.cpus, cores = placement.pin(device, asked["cpus"])
+                requested.threads = asked.get("threads", cores)
+            if measure.cooldown_c is not None and not device.capabilities.hardware.has_thermometer:
+                raise placement.Unsupported(f'device "{device.name}" has no temperature sensor, for cooldown_c')
         except placement.Unsupported as reason:
             error = JobError(kind="unsupported", phase="plan", message=str(reason))
+        if spec.label is None:  # Something has to tell this job from one without the options.
+            asked |= {f"options.{option}": str(value) for option, value in pairing.options.items()}
         yield _Placed(pairing.key, spec.label or name, device.name, asked, backend, error)
 
 
@@ -124,7 +140,7 @@ def _refuse_twins(placed: list[_Placed]) -> None:
         seen.add(identity)
 
 
-def _job(model: Model, shaped: Shaped, variant: int, placed: _Placed) -> Job:
+def _job(model: Model, shaped: Shaped, variant: int, placed: _Placed, timed_reference: BackendFacts | None) -> Job:
     names = {"model": model.facts.name, "backend": placed.title, "device": placed.device}
     settings = ",".join(f"{name}={value}" for name, value in sorted((shaped.given | placed.axes).items()))
     return Job(
@@ -133,5 +149,6 @@ def _job(model: Model, shaped: Shaped, variant: int, placed: _Placed) -> Job:
         variant=variant,
         device=placed.device,
         backend=placed.backend,
+        timed_reference=timed_reference,
         error=placed.error or shaped.error,
     )

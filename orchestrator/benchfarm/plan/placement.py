@@ -1,5 +1,6 @@
 """Where a job can run: which devices a sweep selects, and which environment serves a backend."""
 
+import json
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,10 +10,15 @@ from pydantic import TypeAdapter, ValidationError
 from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.spec.errors import BadInput, Key, suggest
 from benchfarm.spec.fields import Whole
+from benchfarm.spec.result import BackendFacts, Setting
 from benchfarm.spec.sweep import BackendSpec
 from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
 
 _OPTION_TYPES: dict[str, Any] = {"bool": bool, "int": Whole, "float": float, "str": str}
+_RESERVED_BACKENDS = (
+    "all", "tensorrt", "rknn", "edgetpu", "openvino", "ncnn", "mnn", "paddle", "saved_model", "graphdef", "tfjs",
+    "coreml", "imx", "megengine", "onert", "executorch",
+)  # fmt: skip
 
 
 class Unsupported(Exception):
@@ -54,6 +60,9 @@ def check_backend(
 ) -> dict[str, bool | int | float | str]:
     """Refuse names that no device knows, and return the options in their own types."""
     known = known_backends(devices)
+    if backend not in known and backend in _RESERVED_BACKENDS:
+        message = f'the backend "{backend}" is not supported by this version of benchfarm'
+        raise BadInput(message, f"The backends are: {', '.join(known)}.", (*key, "name"))
     if backend not in known:
         raise BadInput(f'there is no backend "{backend}"', suggest(backend, known, "backends"), (*key, "name"))
     environments = [each.name for device in devices for each in device.capabilities.environments]
@@ -68,6 +77,10 @@ def check_backend(
             message = f'{backend} has no option "{name}"'
             raise BadInput(message, suggest(name, declared, "options"), (*key, "options", name))
         option = declared[name]
+        if isinstance(given, list):
+            raise BadInput(
+                "an option is not an axis", "Write one entry of backends for each value.", (*key, "options", name)
+            )
         try:
             adapter = TypeAdapter(_OPTION_TYPES[option.type], config={"coerce_numbers_to_str": True})
             options[name] = adapter.validate_python(given)
@@ -102,6 +115,45 @@ def _runtime(environment: Environment, name: str, accelerator: str | None) -> Ba
     if accelerator and accelerator.partition(":")[0] not in backend.accelerators:
         raise Unsupported(f"it runs on {', '.join(backend.accelerators)} there, not on {accelerator}")
     return backend
+
+
+def pin(device: Device, cpus: str) -> tuple[list[int], int]:
+    """The CPUs that a name or a list stands for, and how many physical cores they have."""
+    usable = {cpu.id: cpu for cpu in device.capabilities.hardware.cpus}
+    if not usable:
+        raise Unsupported(f'device "{device.name}" cannot pin a process to CPUs')
+    if cpus in ("big", "little"):
+        capacities = [cpu.capacity for cpu in usable.values()]
+        # Cores of one kind differ by a few percent, in their highest clocks.
+        little = [cpu.id for cpu in usable.values() if cpu.capacity < min(1.1 * min(capacities), 0.9 * max(capacities))]
+        chosen = little if cpus == "little" else [cpu for cpu in usable if cpu not in little]
+    else:
+        spans = [[int(end) for end in span.split("-")] for span in cpus.split(",")]
+        chosen = sorted({cpu for span in spans for cpu in range(min(span), max(span) + 1)})
+    if not chosen or not usable.keys() >= set(chosen):
+        raise Unsupported(f'device "{device.name}" lacks the CPUs {cpus}; it has {", ".join(map(str, usable))}')
+    return chosen, min(len({usable[cpu].core for cpu in chosen}), device.capabilities.hardware.cores)
+
+
+def reference_runtime(device: Device, model_format: str | None) -> BackendFacts | None:
+    """The format's own runtime, with one CPU thread and no delegate, if the device has it."""
+    name = own_backend([device], model_format)
+    try:
+        environment, runtime = find_runtime(device, name or "", None, "cpu")
+    except Unsupported:
+        return None
+    return BackendFacts(
+        name=runtime.name,
+        package=runtime.package,
+        version=runtime.version,
+        environment=environment,
+        options=json.loads(runtime.reference_options_json),
+        requested=Setting(threads=1, accelerator="cpu"),
+    )
+
+
+def own_backend(devices: Iterable[Device], model_format: str | None) -> str | None:
+    return next((backend.name for backend in known_backends(devices).values() if model_format in backend.formats), None)
 
 
 def with_index(accelerator: str) -> str:

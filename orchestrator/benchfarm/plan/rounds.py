@@ -1,27 +1,32 @@
-"""The round that measures one trial of a job."""
+"""The workers and steps of each kind of round."""
 
 import json
 import math
+from collections.abc import Sequence
 
 from benchfarm.plan.placement import with_index
-from benchfarm.spec.job import Job, Variant
-from benchfarm.spec.sweep import MAX_RUNS, Measure
+from benchfarm.spec.job import Variant
+from benchfarm.spec.measure import MAX_RUNS, Measure
+from benchfarm.spec.result import BackendFacts
 from benchfarm_agent.rpc.agent_pb2 import ModelFile, Repeat, Settings, Step, Worker
 
 DEFAULT_MAX_TIME_S = 60.0  # For a job.
 # For each trial:
 DEFAULT_TIME_S = 0.2
+DEFAULT_PACED_TIME_S = 1.0
 DEFAULT_MIN_RUNS = 10
 DEFAULT_MAX_RUNS = 10_000
-WARMUP_TIME_S = 0.05
-WARMUP_MIN_RUNS = 5
 WARMUP_SHARE = 0.25  # Of max_time_s, at most.
+
+CHECK_DRAWS = 3
+CHECK_TIME_S = 10.0  # A slow model is checked on fewer draws.
+PROFILE_TIME_S = 1.0
+PROFILE_RUNS = (3, 50)
 # Importing a runtime can take this long on a small board, and says nothing about the model.
 MIN_START_TIMEOUT_S = 120.0
 
 
-def worker_for(job: Job, variant: Variant, inputs_sha256: str, env: dict[str, str]) -> Worker:
-    backend = job.backend
+def worker_for(backend: BackendFacts, variant: Variant, inputs_sha256: str, env: dict[str, str]) -> Worker:
     assert backend.environment and backend.requested.threads and backend.requested.accelerator
     settings = Settings(
         backend=backend.name,
@@ -31,23 +36,79 @@ def worker_for(job: Job, variant: Variant, inputs_sha256: str, env: dict[str, st
         options_json=json.dumps(backend.options),
         trust=variant.trust,
     )
-    files = [ModelFile(name=name, sha256=sha256) for name, sha256 in variant.files.items()]
-    return Worker(environment=backend.environment, env=env, files=files, inputs_sha256=inputs_sha256, settings=settings)
+    return Worker(
+        environment=backend.environment,
+        env=env,
+        files=[ModelFile(name=name, sha256=sha256) for name, sha256 in variant.files.items()],
+        inputs_sha256=inputs_sha256,
+        settings=settings,
+        cpus=backend.cpus,
+    )
 
 
-def trial_steps(measure: Measure, gate_samples: int, is_first: bool) -> list[Step]:
-    timeout_s = measure.timeout_s
-    build_timeout_s = measure.build_timeout_s or timeout_s
-    steps = [
-        Step(phase="start", timeout_s=max(timeout_s, MIN_START_TIMEOUT_S)),
+def trial_steps(measure: Measure, gate_samples: int = 0) -> list[Step]:
+    return [*_opening(measure, keep_outputs=False), *_timing(measure, gate_samples)]
+
+
+def first_trial_steps(measure: Measure, gate_samples: int, draws: Sequence[str]) -> list[Step]:
+    """What else there is to learn comes after the timed runs, where it cannot disturb them."""
+    timing = _timing(measure, gate_samples)
+    return [*_opening(measure, keep_outputs=True), *timing, *_inferring(measure, draws), _last("describe", measure)]
+
+
+def reference_steps(measure: Measure, draws: Sequence[str]) -> list[Step]:
+    opening = _opening(measure, keep_outputs=bool(measure.check))
+    return [*opening, *_inferring(measure, draws), _last("census", measure)]
+
+
+def reference_timing(measure: Measure) -> Measure:
+    """The reference is timed as the job is, but in a burst: it is slower, and may not hold the job's frame rate."""
+    return measure.model_copy(update={"mode": "burst", "rate_hz": None, "duration_s": None})
+
+
+def profile_steps(measure: Measure, median_ms: float) -> list[Step]:
+    runs = max(PROFILE_RUNS[0], min(PROFILE_RUNS[1], int(PROFILE_TIME_S * 1000 / median_ms)))
+    profile = _last("profile", measure)
+    profile.repeat.max_runs = runs
+    profile.timeout_s += 10 * runs * median_ms / 1000
+    return [*_opening(measure, keep_outputs=False), profile]
+
+
+def _opening(measure: Measure, keep_outputs: bool) -> list[Step]:
+    build_timeout_s = measure.build_timeout_s or measure.timeout_s
+    return [
+        Step(phase="start", timeout_s=max(measure.timeout_s, MIN_START_TIMEOUT_S)),
         Step(phase="load", timeout_s=build_timeout_s),
         Step(phase="prepare", timeout_s=build_timeout_s),
-        Step(phase="first_run", timeout_s=timeout_s, keep_outputs=is_first),
-        Step(phase="warmup", timeout_s=timeout_s, repeat=_warmup(measure)),
-        Step(phase="execute", timeout_s=timeout_s, repeat=_timed(measure, gate_samples)),
+        Step(phase="first_run", timeout_s=measure.timeout_s, keep_outputs=keep_outputs),
     ]
-    # Describing may load the model and run it once more.
-    return [*steps, Step(phase="describe", timeout_s=build_timeout_s + timeout_s)] if is_first else steps
+
+
+def _inferring(measure: Measure, draws: Sequence[str]) -> list[Step]:
+    return [
+        Step(
+            phase="infer", timeout_s=measure.timeout_s, inputs_sha256=draw, keep_outputs=True, skip_after_s=CHECK_TIME_S
+        )
+        for draw in draws
+    ]
+
+
+def _last(phase: str, measure: Measure) -> Step:
+    # It may load the model and run it once more.
+    return Step(phase=phase, timeout_s=(measure.build_timeout_s or measure.timeout_s) + measure.timeout_s)
+
+
+def _timing(measure: Measure, gate_samples: int) -> list[Step]:
+    pause_s = measure.delay_ms / 1000 + (1 / measure.rate_hz if measure.rate_hz else 0)
+    execute = Step(phase="execute", timeout_s=measure.timeout_s + pause_s, repeat=_timed(measure, gate_samples))
+    execute.repeat.delay_ms, execute.repeat.rate_hz = measure.delay_ms, measure.rate_hz or 0
+    if measure.mode == "sustained" and measure.duration_s:
+        execute.segment_s = max(min(1, measure.duration_s / 20), measure.duration_s / 1000)
+        execute.repeat.max_samples = int(MAX_RUNS * execute.segment_s / measure.duration_s)
+    steps = [Step(phase="warmup", timeout_s=measure.timeout_s, repeat=_warmup(measure)), execute]
+    if measure.cooldown_c is not None:
+        steps.insert(0, Step(phase="cooldown", timeout_s=measure.timeout_s, cooldown_c=measure.cooldown_c))
+    return steps
 
 
 def _budget_s(measure: Measure) -> float:
@@ -57,21 +118,21 @@ def _budget_s(measure: Measure) -> float:
 def _warmup(measure: Measure) -> Repeat:
     if measure.warmup is not None:
         return Repeat(min_runs=measure.warmup, max_runs=measure.warmup)
-    max_time_s = _budget_s(measure) * WARMUP_SHARE
-    min_time_s = min(WARMUP_TIME_S, max_time_s)
-    return Repeat(min_runs=WARMUP_MIN_RUNS, max_runs=DEFAULT_MAX_RUNS, min_time_s=min_time_s, max_time_s=max_time_s)
+    return Repeat(
+        min_runs=2, max_runs=2000, min_time_s=0.02, until_steady=True, max_time_s=_budget_s(measure) * WARMUP_SHARE
+    )
 
 
 def _timed(measure: Measure, gate_samples: int) -> Repeat:
-    if measure.runs is not None:
-        return Repeat(min_runs=measure.runs, max_runs=measure.runs)
-    given_time = measure.min_time_s is not None
+    if measure.exact_runs:
+        return Repeat(min_runs=measure.exact_runs, max_runs=measure.exact_runs)
+    if measure.duration_s:
+        return Repeat(min_runs=1, max_runs=MAX_RUNS, min_time_s=measure.duration_s)
+    default_time_s = min(DEFAULT_PACED_TIME_S if measure.rate_hz else DEFAULT_TIME_S, _budget_s(measure))
     return Repeat(
         min_runs=max(DEFAULT_MIN_RUNS, math.ceil(gate_samples / measure.trials)),
-        max_runs=MAX_RUNS if given_time else DEFAULT_MAX_RUNS,
-        min_time_s=(measure.min_time_s or 0) / measure.trials
-        if given_time
-        else min(DEFAULT_TIME_S, _budget_s(measure)),
+        max_runs=DEFAULT_MAX_RUNS if measure.min_time_s is None else MAX_RUNS,
+        min_time_s=default_time_s if measure.min_time_s is None else measure.min_time_s / measure.trials,
         # A gate's samples outrank the default budget, but not one that the sweep set.
         max_time_s=None if gate_samples and measure.max_time_s is None else _budget_s(measure),
     )

@@ -11,8 +11,9 @@ from benchfarm.spec.model import Dimension, InputInfo, ModelInfo
 
 DEFAULT_IMAGE_SIDE = 224
 DEFAULT_LENGTH = 128
-_BATCH = re.compile(r"batch.*|.*batch(_?size)?|n|b|bs", re.IGNORECASE)
-_NOT_BATCH = re.compile(r"seq|len|time|frames|tokens|samples|height|width", re.IGNORECASE)
+_BATCH = re.compile(r".*batch.*|b|bs", re.IGNORECASE)
+# Names that exporters make up. On the first axis they stand for the batch.
+_MEANINGLESS = re.compile(r"n|\d+|s\d+|unk_*\d+|.*dynamic.*|dim_?0|.*\.0", re.IGNORECASE)
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -49,6 +50,12 @@ class Sizes:
         self._inputs = inputs
         self.known = dict(given)
         self.chosen: dict[str, int] = {}
+        for name, size in given.items():
+            low, high = model.size_limits.get(name, (0, size))
+            if not low <= size <= high:
+                raise BadInput(
+                    f'the model was exported for "{name}" from {low} to {high}, not {size}', "Use such a size."
+                )
         self._fixed: dict[tuple[str, int], int] = {}  # By input and axis, where the file's size is only an example.
 
     def require(self, info: InputInfo, axis: int, size: int) -> None:
@@ -88,14 +95,19 @@ class Sizes:
         return self.known[dimension]
 
     def batch(self) -> int | None:
-        """The batch size, where a dimension's name or place tells it."""
-        names = [name for name in dimension_names(self._inputs) if name in self.known]
-        named = [name for name in names if _BATCH.fullmatch(name) and (name.lower() != "n" or self._leads(name, 2))]
-        placed = [name for name in names if self._leads(name, 2) and not _NOT_BATCH.search(name)]
-        return next((self.known[name] for name in named + placed), None)
+        names = [name for name in dimension_names(self._inputs) if name in self.known and self._is_batch(name)]
+        # A traced module's first axis is only called the batch, until the sweep uses it as one.
+        return (
+            self.known[names[0]]
+            if names and not (self._model.shapes_are_examples and names[0] in self.chosen)
+            else None
+        )
 
-    def _leads(self, name: str, min_rank: int) -> bool:
-        return any(info.shape and len(info.shape) >= min_rank and info.shape[0] == name for info in self._inputs)
+    def _is_batch(self, name: str) -> bool:
+        if _BATCH.fullmatch(name):
+            return True
+        led = [info.shape for info in self._inputs if info.shape and len(info.shape) > 1 and info.shape[0] == name]
+        return any(_MEANINGLESS.fullmatch(name) or image_axes(shape) for shape in led)
 
     def _evaluate(self, node: Any) -> int:
         if isinstance(node, ast.BinOp):
@@ -105,7 +117,7 @@ class Sizes:
     def _choose(self, name: str) -> int:
         if name in self._model.example_sizes:
             return self._model.example_sizes[name]
-        if _BATCH.fullmatch(name) or (self._leads(name, 1) and not _NOT_BATCH.search(name)):
+        if self._is_batch(name):
             return 1
         for info in self._inputs:
             shape = info.shape or []

@@ -13,11 +13,10 @@ from benchfarm.plan.shapes import Sizes, dimension_names, image_axes, shape_text
 from benchfarm.spec.errors import BadInput, Key, at_key, suggest
 from benchfarm.spec.job import Variant
 from benchfarm.spec.model import InputInfo, Model, StoredArray
-from benchfarm.spec.result import Axes, JobError
+from benchfarm.spec.result import Axes, JobError, is_setting
 from benchfarm.spec.sweep import DType, InputSpec
 
 MAX_INPUT_BYTES = 2 << 30
-_FIXED_AXES = ("model", "backend", "device", "signature", "imgsz", "precision", "threads", "accelerator", "environment")
 
 # From an input's file as the sweep names it, the input's names and its type.
 FileReader = Callable[[str, list[str], str | None], StoredArray]
@@ -110,13 +109,15 @@ def _shape(
     declared = model.info.signatures[variant.signature]
     inputs = [dataclasses.replace(info) for info in declared if not info.optional or info.name in given]
     dims = {name: size for name, size in point.items() if name and isinstance(size, int)}
-    sizes = Sizes(model.info, inputs, dims)
+    with at_key((*model.key, "dims")):
+        sizes = Sizes(model.info, inputs, dims)
     axes: Axes = {"signature": variant.signature} if variant.signature and len(model.info.signatures) > 1 else {}
     axes |= _as_axes(dims)
     for info in inputs:
         if info.name in given:
             with at_key(given[info.name].key):
                 _apply_given_shape(info, given[info.name], sizes)
+    implied = {name: size for name, size in sizes.known.items() if name not in dims}
     if isinstance(image_size := point.get(None), tuple):
         height, width = image_size
         axes["imgsz"] = height if height == width else f"{height}x{width}"
@@ -124,15 +125,24 @@ def _shape(
             _apply_image_size(inputs, image_size, sizes)
 
     error = _fill(model, variant, inputs, given, sizes)
-    variant.batch = sizes.batch()
+    variant.batch = model.spec.batch or sizes.batch()
+    if model.info.shapes_are_examples and (traced_batch := model.info.example_sizes.get("batch")) is not None:
+        variant.traced_batch = traced_batch if sizes.known.get("batch", traced_batch) != traced_batch else None
+        if len({(str(info.shape), info.dtype) for info in inputs if info.name not in given}) > 1:
+            variant.notes.append(
+                "matched the traced examples to the inputs by position; if it was traced by keyword, check `inputs`"
+            )
     if sizes.chosen:
         choices = ", ".join(f"{name}={size}" for name, size in sizes.chosen.items())
         variant.notes.append(f"chose {choices}; set `dims` to change that")
-    return Shaped(variant, axes, _as_axes(sizes.chosen), error)
+    return Shaped(variant, axes, _as_axes(implied | sizes.chosen), error)
 
 
 def _as_axes(sizes: dict[str, int]) -> Axes:
-    return {f"dims.{name}" if name in _FIXED_AXES else name: size for name, size in sizes.items()}
+    return {
+        f"dims.{name}" if name in ("model", "device", "signature", "imgsz") or is_setting(name) else name: size
+        for name, size in sizes.items()
+    }
 
 
 def _apply_given_shape(info: InputInfo, given: _Given, sizes: Sizes) -> None:

@@ -1,5 +1,6 @@
 """One job in full."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,27 +8,42 @@ from benchfarm.reports.text import Table, number, printable
 from benchfarm.spec.result import Result
 from benchfarm_agent.rpc.agent_pb2 import Report
 
-_TABULATED = ("inputs", "outputs")
-
 
 def describe(result: Result) -> str:
     fields = result.model_dump(exclude_none=True, exclude={"axes", "windows"})
-    lists = {name: fields.pop(name, None) for name in _TABULATED}
+    tables = {name: fields.pop(name, None) for name in ("inputs", "outputs", "ops")}
+    tables["timeline"] = fields.get("sustained", {}).pop("timeline", None)
+    if result.validity:
+        fields["validity"]["reasons"] = "\n".join(result.validity.reasons)
     lines = []
     for name, value in fields.items():
         if isinstance(value, dict):
-            lines += [name, *(_line(f"  {key}", inner) for key, inner in value.items() if inner not in ({}, []))]
+            lines += [name, *(_line(f"  {key}", inner) for key, inner in value.items() if inner not in ({}, [], ""))]
         elif value != []:
             lines.append(_line(name, value))
-    text = printable("\n".join(lines)) + "\n"
-    for name, entries in lists.items():
-        if entries:
-            header = list(dict.fromkeys(key for entry in entries for key in entry))
-            rows = [
-                [str(entry[key]) if key == "shape" else _text(entry.get(key)) for key in header] for entry in entries
-            ]
-            text += "\n" + Table([name, *header[1:]], rows).plain()
-    return text
+    sections = [printable("\n".join(lines)) + "\n"]
+    sections += [f"{name}\n{_table(entries).plain()}" for name, entries in tables.items() if entries]
+    return "\n".join(sections + _operator_totals(result))
+
+
+def _table(entries: list[dict[str, Any]]) -> Table:
+    samples = {key: value for entry in entries for key, value in entry.items()}
+    rows = [[str(entry[key]) if key == "shape" else _text(entry.get(key)) for key in samples] for entry in entries]
+    return Table(list(samples), rows, numeric=[key for key, value in samples.items() if isinstance(value, int | float)])
+
+
+def _operator_totals(result: Result) -> list[str]:
+    if not (result.ops and result.latency_ms):
+        return []
+    times_ms = defaultdict(list)
+    for operator in result.ops:
+        times_ms[operator.type].append(operator.ms)
+    total_ms = sum(operator.ms for operator in result.ops)
+    table = Table(["type", "count", "ms", "share"], numeric=("count", "ms", "share"))
+    for kind, times in sorted(times_ms.items(), key=lambda item: -sum(item[1])):
+        table.rows.append([kind, str(len(times)), number(sum(times)), f"{sum(times) / (total_ms or 1):.1%}"])
+    comparison = f"ideal total {number(total_ms)} ms, measured median {number(result.latency_ms.median)} ms"
+    return [f"ops by type\n{table.plain()}{comparison}\n"]
 
 
 def logs(reports: Mapping[str, Report]) -> str:

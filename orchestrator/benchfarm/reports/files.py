@@ -1,15 +1,16 @@
 """A run for programs: JSON, CSV and JUnit."""
 
-from operator import attrgetter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from benchfarm.analysis.gates import never_ran
 from benchfarm.reports.summary import gate_failure, gate_title
 from benchfarm.reports.text import Cell, csv_text, one_line, printable
+from benchfarm.spec.expression import field_value
 from benchfarm.spec.result import Latency, Phases, Result, RunDocument, Setting
 
 _CSV_FIELDS = (
     "status",
+    "validity.verdict",
     *(f"latency_ms.{name}" for name in Latency.model_fields if name != "ci95"),
     "batch",
     "fps",
@@ -18,9 +19,13 @@ _CSV_FIELDS = (
     *(f"phases_ms.{name}" for name in Phases.model_fields),
     "memory_mib.peak_rss",
     "memory_mib.accelerator",
+    "paced.miss_rate",
+    "sustained.throttled_after_s",
+    "sustained.slowdown",
+    "reference.speedup",
     "power.mean_w",
     "power.energy_mj_per_run",
-    *(f"model.{name}" for name in ("sha256", "format", "size_bytes")),
+    *(f"model.{name}" for name in ("sha256", "format", "size_bytes", "layers", "params", "gflops")),
     "device.fingerprint",
     *(f"error.{name}" for name in ("kind", "phase", "message")),
 )
@@ -38,18 +43,14 @@ def as_csv(document: RunDocument) -> str:
     header[after_median:after_median] = ["latency_ms.ci95_low", "latency_ms.ci95_high"]
     rows: list[list[Cell]] = [["job", "key", *names, *header]]
     for result in document.results:
-        cells = [_cell(result, field) for field in _CSV_FIELDS]
+        cells = [field_value(result, field) for field in _CSV_FIELDS]
         cells[after_median:after_median] = (result.latency_ms and result.latency_ms.ci95) or (None, None)
         rows.append([result.job, result.key, *map(result.axes.get, axes), *cells])
     return csv_text(rows)
 
 
-def _cell(result: Result, field: str) -> Cell:
-    try:
-        value: Cell = attrgetter(field)(result)
-    except AttributeError:  # Its group is None.
-        return None
-    return value
+def _trust(result: Result) -> str:
+    return printable("\n".join(["", result.validity.verdict, *result.validity.reasons])) if result.validity else ""
 
 
 def as_junit(document: RunDocument) -> str:
@@ -68,7 +69,9 @@ def as_junit(document: RunDocument) -> str:
         message = f"{result.error.kind}: {result.error.message}" if result.error else result.status
         case = add("jobs", result.key, outcome, message, sum(end - start for start, end in result.windows or ()))
         if result.latency_ms:
-            SubElement(case, "system-out").text = f"job {result.job}: median {result.latency_ms.median:.6g} ms"
+            SubElement(
+                case, "system-out"
+            ).text = f"job {result.job}: median {result.latency_ms.median:.6g} ms{_trust(result)}"
     for missing in never_ran(document.results):
         add("coverage", missing, "failure", "it can run nowhere")
     for gate in document.gates:

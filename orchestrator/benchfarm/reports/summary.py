@@ -1,13 +1,33 @@
 """A run for people: one table, then the reasons and the gates."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from benchfarm.analysis.gates import never_ran
+from benchfarm.analysis.ranking import best_jobs
 from benchfarm.reports.text import Table, markdown_text, number, printable
+from benchfarm.spec.expression import field_value
 from benchfarm.spec.result import GateResult, Result, RunDocument, Setting
 
 _NAMES = ("model", "backend", "device")
-_FIGURES = ("median ms", "95% interval", "p99 ms", "fps")
+
+
+def _figure(field: str) -> Callable[[Result], str]:
+    return lambda result: number(field_value(result, field))
+
+
+# A column shows only if some result has its figure.
+_FIGURES: dict[str, Callable[[Result], str]] = {
+    "median ms": _figure("latency_ms.median"),
+    "95% interval": lambda r: "–".join(map(number, field_value(r, "latency_ms.ci95") or [None])),
+    "p99 ms": _figure("latency_ms.p99"),
+    "fps": _figure("fps"),
+    "missed": lambda r: f"{r.paced.miss_rate:.1%}" if r.paced else "-",
+    "slowdown": _figure("sustained.slowdown"),
+    "speed-up": _figure("reference.speedup"),
+    "peak MiB": _figure("memory_mib.peak_rss"),
+    "W": _figure("power.mean_w"),
+}
 _JOBS_NAMED = 8
 
 
@@ -47,26 +67,23 @@ def _varying_axes(results: list[Result]) -> list[str]:
 
 def _table(results: list[Result]) -> Table:
     axes = _varying_axes(results)
-    figures = _FIGURES if any(result.latency_ms for result in results) else ()
+    figures = {name: cell for name, cell in _FIGURES.items() if any(cell(result) != "-" for result in results)}
+    best = best_jobs(results)
     table = Table(["job", *_NAMES, *axes, *Setting.model_fields, *figures, "status"], numeric=(*figures, "threads"))
     for result in results:
         setting = result.backend.actual if result.status == "ok" and result.backend.actual else result.backend.requested
         row = [result.job, *(str(result.axes.get(name, "-")) for name in (*_NAMES, *axes))]
         row += [str(getattr(setting, name) or "-") for name in Setting.model_fields]
-        table.rows.append([*row, *_figures(result)[: len(figures)], result.status])
+        status = [result.status, *(["best"] if result.job in best else [])]
+        if result.latency_ms and result.validity and result.validity.verdict != "trusted":
+            status.append(result.validity.verdict.upper() if result.validity.verdict == "invalid" else "noisy")
+        table.rows.append([*row, *(cell(result) for cell in figures.values()), ", ".join(status)])
     return table
-
-
-def _figures(result: Result) -> list[str]:
-    latency = result.latency_ms
-    if latency is None:
-        return ["-"] * len(_FIGURES)
-    interval = "–".join(map(number, latency.ci95)) if latency.ci95 else "-"
-    return [number(latency.median), interval, number(latency.p99), number(result.fps)]
 
 
 def _remarks(document: RunDocument) -> list[str]:
     jobs_by_remark = defaultdict(list)
+    reasons: dict[str, dict[str, str]] = defaultdict(dict)  # By topic, then by job.
     for result in document.results:
         if error := result.error:
             what = "unsupported" if error.kind == "unsupported" else f"{result.status} ({error.kind}, in {error.phase})"
@@ -74,7 +91,12 @@ def _remarks(document: RunDocument) -> list[str]:
         else:
             for note in result.notes:
                 jobs_by_remark[note].append(result.job)
+            for reason in result.validity.reasons if result.validity else ():
+                reasons[reason.partition(":")[0]][result.job] = reason
     remarks = [f"{_listing(jobs)}: {remark}" for remark, jobs in jobs_by_remark.items()]
+    for by_job in reasons.values():
+        job, reason = next(iter(by_job.items()))
+        remarks.append(f"{_listing(list(by_job))}: {reason}" + f" (in {job})" * (len(set(by_job.values())) > 1))
     remarks += [f"{name} can run nowhere" for name in never_ran(document.results)]
     for gate in document.gates:
         remarks.append(f"gate {gate_title(gate)}: " + ("holds" if gate.holds else f"FAILS, {gate_failure(gate)}"))

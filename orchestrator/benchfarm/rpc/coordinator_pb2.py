@@ -16,7 +16,7 @@ from benchfarm_agent.rpc import agent_pb2 as benchfarm__agent_dot_rpc_dot_agent_
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x65nchfarm/rpc/coordinator.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1f\x62\x65nchfarm_agent/rpc/agent.proto\x1a\x1bgoogle/protobuf/empty.proto\"v\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0c\x63\x61pabilities\x18\x04 \x01(\x0b\x32\x1a.benchfarm.v1.CapabilitiesB\x08\n\x06_price\"\x18\n\x08JsonPart\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x05RunId\x12\n\n\x02id\x18\x01 \x01(\t\"/\n\rReopenRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x08\"i\n\x08Progress\x12\x15\n\rfinished_jobs\x18\x01 \x01(\r\x12\x12\n\ntotal_jobs\x18\x02 \x01(\r\x12\x12\n\x08\x61\x63tivity\x18\x03 \x01(\tH\x00\x12\x15\n\x0bresult_json\x18\x04 \x01(\tH\x00\x42\x07\n\x05\x65vent2\xba\x02\n\x0b\x43oordinator\x12=\n\x0bListDevices\x12\x16.google.protobuf.Empty\x1a\x14.benchfarm.v1.Device0\x01\x12:\n\x06Submit\x12\x16.benchfarm.v1.JsonPart\x1a\x16.google.protobuf.Empty(\x01\x12=\n\x06Reopen\x12\x1b.benchfarm.v1.ReopenRequest\x1a\x16.google.protobuf.Empty\x12\x38\n\x07\x45xecute\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.Progress0\x01\x12\x37\n\x06GetRun\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.JsonPart0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x65nchfarm/rpc/coordinator.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1f\x62\x65nchfarm_agent/rpc/agent.proto\x1a\x1bgoogle/protobuf/empty.proto\"v\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0c\x63\x61pabilities\x18\x04 \x01(\x0b\x32\x1a.benchfarm.v1.CapabilitiesB\x08\n\x06_price\"\x18\n\x08JsonPart\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x05RunId\x12\n\n\x02id\x18\x01 \x01(\t\"i\n\x08Progress\x12\x15\n\rfinished_jobs\x18\x01 \x01(\r\x12\x12\n\ntotal_jobs\x18\x02 \x01(\r\x12\x12\n\x08\x61\x63tivity\x18\x03 \x01(\tH\x00\x12\x15\n\x0bresult_json\x18\x04 \x01(\tH\x00\x42\x07\n\x05\x65vent2\xb7\x02\n\x0b\x43oordinator\x12=\n\x0bListDevices\x12\x16.google.protobuf.Empty\x1a\x14.benchfarm.v1.Device0\x01\x12:\n\x06Submit\x12\x16.benchfarm.v1.JsonPart\x1a\x16.google.protobuf.Empty(\x01\x12:\n\x0bRetryFailed\x12\x13.benchfarm.v1.RunId\x1a\x16.google.protobuf.Empty\x12\x38\n\x07\x45xecute\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.Progress0\x01\x12\x37\n\x06GetRun\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.JsonPart0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,10 +29,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JSONPART']._serialized_end=255
   _globals['_RUNID']._serialized_start=257
   _globals['_RUNID']._serialized_end=276
-  _globals['_REOPENREQUEST']._serialized_start=278
-  _globals['_REOPENREQUEST']._serialized_end=325
-  _globals['_PROGRESS']._serialized_start=327
-  _globals['_PROGRESS']._serialized_end=432
-  _globals['_COORDINATOR']._serialized_start=435
-  _globals['_COORDINATOR']._serialized_end=749
+  _globals['_PROGRESS']._serialized_start=278
+  _globals['_PROGRESS']._serialized_end=383
+  _globals['_COORDINATOR']._serialized_start=386
+  _globals['_COORDINATOR']._serialized_end=697
 # @@protoc_insertion_point(module_scope)

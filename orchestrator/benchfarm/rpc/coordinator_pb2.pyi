@@ -76,25 +76,6 @@ class RunId(google.protobuf.message.Message):
 global___RunId = RunId
 
 @typing.final
-class ReopenRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RUN_ID_FIELD_NUMBER: builtins.int
-    FAILED_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    failed: builtins.bool
-    """Failed jobs too."""
-    def __init__(
-        self,
-        *,
-        run_id: builtins.str = ...,
-        failed: builtins.bool = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["failed", b"failed", "run_id", b"run_id"]) -> None: ...
-
-global___ReopenRequest = ReopenRequest
-
-@typing.final
 class Progress(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

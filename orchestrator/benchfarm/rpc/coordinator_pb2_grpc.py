@@ -25,9 +25,9 @@ class CoordinatorStub(object):
                 request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 )
-        self.Reopen = channel.unary_unary(
-                '/benchfarm.v1.Coordinator/Reopen',
-                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.ReopenRequest.SerializeToString,
+        self.RetryFailed = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/RetryFailed',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 )
         self.Execute = channel.unary_stream(
@@ -58,8 +58,8 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Reopen(self, request, context):
-        """Starts a new attempt at a run's unfinished jobs.
+    def RetryFailed(self, request, context):
+        """Makes a run's failed jobs pending again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,9 +91,9 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
-            'Reopen': grpc.unary_unary_rpc_method_handler(
-                    servicer.Reopen,
-                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.ReopenRequest.FromString,
+            'RetryFailed': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryFailed,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'Execute': grpc.unary_stream_rpc_method_handler(
@@ -151,7 +151,7 @@ class Coordinator(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Reopen(request,
+    def RetryFailed(request,
             target,
             options=(),
             channel_credentials=None,
@@ -161,8 +161,8 @@ class Coordinator(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Reopen',
-            benchfarm_dot_rpc_dot_coordinator__pb2.ReopenRequest.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/RetryFailed',
+            benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

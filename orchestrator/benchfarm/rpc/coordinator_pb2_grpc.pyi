@@ -31,11 +31,11 @@ class CoordinatorStub:
     ]
     """Stores a planned run, whose files are already uploaded. Repeating it changes nothing."""
 
-    Reopen: grpc.UnaryUnaryMultiCallable[
-        benchfarm.rpc.coordinator_pb2.ReopenRequest,
+    RetryFailed: grpc.UnaryUnaryMultiCallable[
+        benchfarm.rpc.coordinator_pb2.RunId,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Starts a new attempt at a run's unfinished jobs."""
+    """Makes a run's failed jobs pending again."""
 
     Execute: grpc.UnaryStreamMultiCallable[
         benchfarm.rpc.coordinator_pb2.RunId,
@@ -60,11 +60,11 @@ class CoordinatorAsyncStub:
     ]
     """Stores a planned run, whose files are already uploaded. Repeating it changes nothing."""
 
-    Reopen: grpc.aio.UnaryUnaryMultiCallable[
-        benchfarm.rpc.coordinator_pb2.ReopenRequest,
+    RetryFailed: grpc.aio.UnaryUnaryMultiCallable[
+        benchfarm.rpc.coordinator_pb2.RunId,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Starts a new attempt at a run's unfinished jobs."""
+    """Makes a run's failed jobs pending again."""
 
     Execute: grpc.aio.UnaryStreamMultiCallable[
         benchfarm.rpc.coordinator_pb2.RunId,
@@ -94,12 +94,12 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         """Stores a planned run, whose files are already uploaded. Repeating it changes nothing."""
 
     @abc.abstractmethod
-    def Reopen(
+    def RetryFailed(
         self,
-        request: benchfarm.rpc.coordinator_pb2.ReopenRequest,
+        request: benchfarm.rpc.coordinator_pb2.RunId,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Starts a new attempt at a run's unfinished jobs."""
+        """Makes a run's failed jobs pending again."""
 
     @abc.abstractmethod
     def Execute(

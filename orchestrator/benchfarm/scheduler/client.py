@@ -11,7 +11,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from benchfarm.fleet.identities import COORDINATOR, OWNER
 from benchfarm.home import Home
-from benchfarm.rpc.coordinator_pb2 import Device, Progress, ReopenRequest, RunId
+from benchfarm.rpc.coordinator_pb2 import Device, Progress, RunId
 from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorStub
 from benchfarm.scheduler.documents import json_parts
 from benchfarm.scheduler.presence import Presence
@@ -59,8 +59,8 @@ class CoordinatorClient:
     def submit(self, plan: RunPlan) -> None:
         self._call(lambda channel: CoordinatorStub(channel).Submit(json_parts(plan)))
 
-    def reopen(self, run_id: str, failed: bool) -> None:
-        self._call(lambda channel: CoordinatorStub(channel).Reopen(ReopenRequest(run_id=run_id, failed=failed)))
+    def retry_failed(self, run_id: str) -> None:
+        self._call(lambda channel: CoordinatorStub(channel).RetryFailed(RunId(id=run_id)))
 
     def execute(self, run_id: str, on_progress: Callable[[Progress], None]) -> None:
         def follow(channel: grpc.Channel) -> None:

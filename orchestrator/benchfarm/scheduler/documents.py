@@ -18,5 +18,5 @@ def run_document(store: Store, run_id: str) -> RunDocument:
 
 
 def json_parts(document: BaseModel) -> Iterator[JsonPart]:
-    content = document.model_dump_json(exclude_defaults=True).encode()
+    content = document.model_dump_json().encode()
     return (JsonPart(data=content[start : start + CHUNK_BYTES]) for start in range(0, len(content), CHUNK_BYTES))

@@ -43,7 +43,7 @@ def coordinator(home: Home, wanted: HostRecord, notify: Notify) -> Iterator[Host
         finally:
             if record and record.exit_when_idle:
                 _see_off(presence, record)
-        notify("waiting for another command, whose coordinator has other devices, to finish")
+        notify("waiting for another command to finish, since its coordinator cannot be shared")
         locked(presence.alive, fcntl.LOCK_SH).close()
 
 

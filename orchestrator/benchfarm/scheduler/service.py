@@ -12,10 +12,10 @@ from google.protobuf.empty_pb2 import Empty
 from benchfarm.fleet.agent_client import AgentClient
 from benchfarm.fleet.identities import COORDINATOR
 from benchfarm.home import Home
-from benchfarm.rpc.coordinator_pb2 import Device, JsonPart, Progress, ReopenRequest, RunId
+from benchfarm.rpc.coordinator_pb2 import Device, JsonPart, Progress, RunId
 from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
 from benchfarm.scheduler.documents import json_parts, run_document
-from benchfarm.scheduler.driver import DeviceDriver
+from benchfarm.scheduler.driver import DeviceDriver, Farm
 from benchfarm.scheduler.execution import execute
 from benchfarm.scheduler.presence import Presence
 from benchfarm.spec.errors import BadInput, FarmError
@@ -32,14 +32,14 @@ _RELEASE_WITHIN_S = 3
 
 
 class CoordinatorService(CoordinatorServicer):
-    def __init__(self, store: Store, drivers: dict[str, DeviceDriver]) -> None:
-        self._store = store
-        self._drivers = drivers
+    def __init__(self, farm: Farm) -> None:
+        self._farm = farm
+        self._store = farm.store
         self._claims: dict[str, asyncio.Event] = {}
 
     async def ListDevices(self, request: Empty, context: Context) -> AsyncIterator[Device]:
         async with _explained(context):
-            for device in await asyncio.gather(*(driver.describe() for driver in self._drivers.values())):
+            for device in await asyncio.gather(*(driver.describe() for driver in self._farm.drivers.values())):
                 yield device
 
     async def Submit(self, request_iterator: AsyncIterator[JsonPart], context: Context) -> Empty:
@@ -48,16 +48,16 @@ class CoordinatorService(CoordinatorServicer):
             await asyncio.to_thread(lambda: self._store.add_run(RunPlan.model_validate_json(content)))
         return Empty()
 
-    async def Reopen(self, request: ReopenRequest, context: Context) -> Empty:
-        async with _explained(context), self._claim(request.run_id):
-            await asyncio.to_thread(self._store.reopen, request.run_id, request.failed)
+    async def RetryFailed(self, request: RunId, context: Context) -> Empty:
+        async with _explained(context), self._claim(request.id):
+            await asyncio.to_thread(self._store.retry_failed, request.id)
         return Empty()
 
     async def Execute(self, request: RunId, context: Context) -> None:  # type: ignore[override]
         # It writes and does not yield, since gRPC leaves a cancelled generator's `finally` to the garbage collector.
         async with _explained(context), self._claim(request.id):
             events: asyncio.Queue[Progress | None] = asyncio.Queue()
-            work = asyncio.create_task(execute(request.id, self._store, self._drivers, events.put_nowait))
+            work = asyncio.create_task(execute(request.id, self._farm, events.put_nowait))
             work.add_done_callback(lambda _: events.put_nowait(None))
             try:
                 while event := await events.get():
@@ -104,11 +104,11 @@ async def serve(home: Home, inventory: Devices, agent_addresses: dict[str, str])
     credentials = COORDINATOR.credentials(home.folder("keys"))
     store, cache, lock = Store(home.database), home.artifacts, HostLock(default_lock_path())
     drivers = {
-        name: DeviceDriver(name, spec, AgentClient(name, agent_addresses[name], credentials, cache), store, cache, lock)
+        name: DeviceDriver(name, spec, AgentClient(name, agent_addresses[name], credentials, cache), cache)
         for name, spec in inventory.items()
     }
     server = grpc.aio.server(ThreadPoolExecutor(16), options=SERVER_OPTIONS)
-    add_CoordinatorServicer_to_server(CoordinatorService(store, drivers), server)
+    add_CoordinatorServicer_to_server(CoordinatorService(Farm(store, cache, lock, drivers)), server)
     add_ArtifactsServicer_to_server(ArtifactService(cache, lock), server)
     port = server.add_secure_port("127.0.0.1:0", credentials.for_server())
     await server.start()

@@ -1,13 +1,24 @@
 """Checking `--only` and the gates before anything runs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from benchfarm.spec.errors import BadInput
 from benchfarm.spec.expression import Clause, parse_expression
 from benchfarm.spec.result import SAMPLES_FOR_PERCENTILE
 from benchfarm.spec.sweep import Sweep
 
-Need = tuple[int, list[Clause]]  # Samples, and which jobs need them.
+
+@dataclass(frozen=True)
+class Gate:
+    require: list[Clause]
+    where: list[Clause]
+
+    @property
+    def samples(self) -> int:
+        """What its percentiles need."""
+        fields = (clause.field.removeprefix("latency_ms.") for clause in self.require + self.where)
+        return max(SAMPLES_FOR_PERCENTILE.get(field, 0) for field in fields)
 
 
 def read_only(texts: Sequence[str]) -> list[Clause]:
@@ -23,18 +34,16 @@ def read_only(texts: Sequence[str]) -> list[Clause]:
     return clauses
 
 
-def read_gates(sweep: Sweep) -> list[Need]:
-    """Check the gates, and return how many samples their percentiles need."""
-    needs = []
-    for index, gate in enumerate(sweep.gates or ()):
-        where = parse_expression(gate.where, ("gates", index, "where")) if gate.where is not None else []
-        for clause in parse_expression(gate.require, ("gates", index, "require")) + where:
-            samples = SAMPLES_FOR_PERCENTILE.get(clause.field.removeprefix("latency_ms."), 0)
-            runs, trials = sweep.measure.runs, sweep.measure.trials
-            if runs is not None and runs * trials < samples:
-                message = f"{clause.field} needs {samples} samples, but trials × runs is {trials * runs}"
-                mend = f"Raise measure.runs to {-(-samples // trials)}, or remove it."
-                raise BadInput(message, mend, ("gates", index, "require"))
-            if samples:
-                needs.append((samples, [each for each in where if each.known_beforehand]))
-    return needs
+def read_gates(sweep: Sweep) -> list[Gate]:
+    gates = []
+    runs, trials = sweep.measure.exact_runs, sweep.measure.trials
+    for index, spec in enumerate(sweep.gates or ()):
+        where = parse_expression(spec.where, ("gates", index, "where")) if spec.where is not None else []
+        gate = Gate(parse_expression(spec.require, ("gates", index, "require")), where)
+        if runs is not None and runs * trials < gate.samples:
+            message = f"this percentile needs {gate.samples} samples, but trials × runs is {trials * runs}"
+            key = "runs" if sweep.measure.runs else "duration_s × rate_hz"
+            mend = f"Raise measure.{key} to {-(-gate.samples // trials)}, or remove it."
+            raise BadInput(message, mend, ("gates", index, "require"))
+        gates.append(gate)
+    return gates

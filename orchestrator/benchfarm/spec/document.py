@@ -32,6 +32,8 @@ class Document:
     def load(cls, source: Source, what: str) -> "Document":
         if isinstance(source, Mapping):
             return cls(dict(source), Path.cwd())
+        if not isinstance(source, str | os.PathLike):
+            raise BadInput(f"the {what} must be a path or a dict, not a {type(source).__name__}")
         path = Path(source).expanduser()
         try:
             with path.open("rb") as file:
@@ -87,6 +89,10 @@ def explain(error: ValidationError) -> BadInput:
     shown = shown or ("nothing" if given is None else f'"{str(given)[:80]}"')
     name = next((part for part in reversed(key) if isinstance(part, str)), "the file")
     expected = _EXPECTED.get(first["type"].split("_")[0]) if first["type"] != "string_too_short" else None
+    if expected and isinstance(given, str) and "," in given and expected != "text":
+        return BadInput(
+            f"{name} must be {expected}, not {shown}", f"For several, write [{given}] or repeat the option.", key
+        )
     if expected:
         return BadInput(f"{name} must be {expected}, not {shown}", f"Write {expected} here.", key)
     return BadInput(f"{name} cannot be {shown}", first["msg"].replace("Input should", "It must") + ".", key)

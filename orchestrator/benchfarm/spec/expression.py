@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from benchfarm.spec.errors import BadInput, Key, suggest
-from benchfarm.spec.result import Result
+from benchfarm.spec.result import Latency, Result, Setting
 from benchfarm.spec.sweep import backend_name
 
 _CLAUSE = re.compile(
@@ -64,6 +64,11 @@ class Clause:
         return bool(value == self.text) or fnmatchcase(str(value), self.text)
 
 
+def field_value(result: Result, field: str) -> Any:
+    """For a path that goes through no list. None if any group on it is."""
+    return _follow(result, field)[0]
+
+
 def holds(clauses: list[Clause], result: Result) -> bool:
     return all(clause.holds(result) for clause in clauses)
 
@@ -113,7 +118,13 @@ def _field_type(field: str, key: Key) -> tuple[list[Any], bool]:
         fields = kinds[0].model_fields if _is_group(kinds[0]) else {}
         if part not in fields:
             known = [".".join([*parts[:depth], name]) for name in fields]
-            raise BadInput(f'results have no field "{field}"', suggest(field, known, "fields here"), key)
+            known += [f"backend.requested.{part}"] if part in Setting.model_fields else []
+            known += [f"latency_ms.{part}"] if part in Latency.model_fields else []
+            raise BadInput(
+                f'results have no field "{field}"',
+                suggest(known[-1] if len(known) > len(fields) else field, known, "fields here"),
+                key,
+            )
         kinds, is_list = _unwrap(fields[part].annotation)
     if _is_group(kinds[0]) or get_origin(kinds[0]) is dict:
         inside = next(iter(kinds[0].model_fields)) if _is_group(kinds[0]) else "NAME"

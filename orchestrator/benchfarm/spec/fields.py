@@ -57,6 +57,7 @@ class _OneOrMany:
 Many = Annotated[list[T], _OneOrMany()]
 Whole = Annotated[int, BeforeValidator(whole_number)]
 Size = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(whole_number)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 PathText = Annotated[

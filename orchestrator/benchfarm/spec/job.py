@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from benchfarm.spec.inventory import Devices
+from benchfarm.spec.measure import Measure
 from benchfarm.spec.result import (
     Axes,
     BackendFacts,
@@ -18,7 +19,7 @@ from benchfarm.spec.result import (
     RunFacts,
     now,
 )
-from benchfarm.spec.sweep import GateSpec, Measure
+from benchfarm.spec.sweep import GateSpec
 
 
 class Feed(Record):
@@ -31,6 +32,7 @@ class Feed(Record):
     values: Any = None  # [low, high], the value, or the file's digest.
     quantization: tuple[float, float] | None = None  # If set, the values are real ones, to be quantised.
     given: bool = False
+    is_calibrated: bool = False  # The values span a quantised input's whole range.
 
     def facts(self) -> InputFacts:
         if self.source == "range":
@@ -43,6 +45,13 @@ class Feed(Record):
         return InputFacts(name=self.name, dtype=self.dtype, shape=self.shape, values=values)
 
 
+class ReferencePlace(Record):
+    """Where a model's reference is computed."""
+
+    device: str
+    backend: BackendFacts
+
+
 class Variant(Record):
     """A model at fixed shapes."""
 
@@ -51,8 +60,10 @@ class Variant(Record):
     signature: str | None = None
     trust: bool = False
     feeds: list[Feed] = []
-    batch: int | None = None
+    batch: int | None = None  # None where no dimension is known to be the batch.
+    traced_batch: int | None = None  # Of a traced module's example, if this variant has another.
     notes: list[str] = []
+    reference: ReferencePlace | None = None
 
 
 class Job(Record):
@@ -61,6 +72,7 @@ class Job(Record):
     variant: int
     device: str
     backend: BackendFacts
+    timed_reference: BackendFacts | None = None  # With a profile: the reference's runtime on this job's device.
     gate_samples: int = 0  # What the percentiles in its gates need.
     error: JobError | None = None  # Why it cannot run.
 

@@ -38,6 +38,7 @@ class ModelInfo:
     precisions: set[str] = field(default_factory=set)  # Those that the file holds; empty if unknown.
     side_files: list[str] = field(default_factory=list)
     example_sizes: dict[str, int] = field(default_factory=dict)  # Of dynamic dimensions, where the file suggests one.
+    size_limits: dict[str, tuple[int, float]] = field(default_factory=dict)
     image_size: tuple[int, int] | None = None  # From its metadata.
     shapes_are_examples: bool = False
     runs_code: bool = False  # Loading it would, so it needs `trust`.

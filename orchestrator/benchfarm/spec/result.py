@@ -15,6 +15,13 @@ Axes = dict[str, int | str]
 SAMPLES_FOR_PERCENTILE = {"p90": 64, "p95": 130, "p99": 662}
 
 
+def is_setting(axis: str) -> bool:
+    """Whether an axis belongs to the backend. The others say what work is done, and where."""
+    return axis in ("backend", "precision", "threads", "accelerator", "environment", "cpus") or axis.startswith(
+        "options."
+    )
+
+
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -35,7 +42,9 @@ class JobError(Record):
 
     @property
     def status(self) -> Status:
-        return "unsupported" if self.kind == "unsupported" else "failed"
+        if self.kind == "unsupported":
+            return "unsupported"
+        return "mismatch" if self.kind == "output" else "failed"
 
 
 class ModelFacts(Record):
@@ -63,6 +72,7 @@ class DeviceFacts(Record):
     kernel: str | None = None
     gpus: list[str] = []
     gpu_driver: str | None = None
+    governor: str | None = None
     agent_version: str | None = None
 
 
@@ -79,6 +89,7 @@ class BackendFacts(Record):
     version: str | None = None
     environment: str | None = None
     options: dict[str, bool | int | float | str] = {}
+    cpus: list[int] | None = None
     offloaded: float | None = None
     requested: Setting
     actual: Setting | None = None
@@ -120,12 +131,22 @@ class Pipeline(Record):
 
 
 class Paced(Record):
+    rate_hz: float
     miss_rate: float
+
+
+class Moment(Record):
+    at_s: float
+    median_ms: float
+    cpu_mhz: float | None
+    temperature_c: float | None
+    throttled: bool | None
 
 
 class Sustained(Record):
     throttled_after_s: float | None
     slowdown: float | None
+    timeline: list[Moment]
 
 
 class Phases(Record):
@@ -133,12 +154,14 @@ class Phases(Record):
     prepare: float
     first_run: float
     warmup: float
+    execute: float
 
 
 class PhaseMemory(Record):
     rss: float | None
     hwm: float | None
     pss: float | None
+    accelerator: float | None
 
 
 class Memory(Record):
@@ -146,6 +169,8 @@ class Memory(Record):
     accelerator: float | None = None
     load: PhaseMemory | None = None
     prepare: PhaseMemory | None = None
+    first_run: PhaseMemory | None = None
+    warmup: PhaseMemory | None = None
     execute: PhaseMemory | None = None
 
 
@@ -158,6 +183,34 @@ class OutputFacts(Record):
     mean_abs_error: float | None = None
     std_abs_error: float | None = None
     cosine: float | None = None
+
+
+class ReferenceFacts(Record):
+    backend: str
+    version: str
+    device: str
+    environment: str | None
+    draws: int  # Sets of inputs that were compared.
+    latency_ms: Latency | None = None
+    speedup: float | None = None
+
+
+class Operator(Record):
+    name: str
+    type: str
+    ms: float
+    accelerator: str
+    gflops_per_s: float | None
+    gb_per_s: float | None
+
+
+class Sensors(Record):
+    other_cpu_cores: float | None
+    steal_share: float | None
+    swapped_pages: int | None
+    temperature_c: float | None
+    cpu_mhz: float | None
+    throttled: bool | None
 
 
 class Power(Record):
@@ -202,8 +255,9 @@ class Result(Record):
     phases_ms: Phases | None = None
     memory_mib: Memory | None = None
     outputs: list[OutputFacts] | None = None
-    reference: None = None
-    ops: None = None
+    reference: ReferenceFacts | None = None
+    ops: list[Operator] | None = None
+    sensors: Sensors | None = None
     power: Power | None = None
     accuracy: Accuracy | None = None
     validity: Validity | None = None

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from benchfarm.spec.errors import BadInput
-from benchfarm.spec.fields import Many, Name, PathText, Seconds, Section, Size, Whole, refusal, whole_number
+from benchfarm.spec.fields import Many, Name, Number, PathText, Section, Size, Whole, refusal, whole_number
+from benchfarm.spec.measure import Measure
 
 MAX_JOBS = 100_000
-MAX_RUNS = 10_000_000
 _BACKEND_ALIASES = {
     "onnx": "onnxruntime",
     "litert": "tflite",
@@ -36,6 +36,13 @@ def _accelerator(text: str) -> str:
     return text.lower()
 
 
+def _cpus(text: str) -> str:
+    cpus = text.lower().replace(" ", "")
+    if not re.fullmatch(r"big|little|\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", cpus):
+        raise refusal(f'"{text}" is not a set of CPUs', 'Write big, little, or numbers such as "4-7" or "0,2".')
+    return cpus
+
+
 def _image_size(value: Any) -> Any:
     sides = [whole_number(side.strip()) for side in re.split("[xX×]", str(value))]
     if len(sides) > 2 or not all(isinstance(side, int) and side > 0 for side in sides):
@@ -58,7 +65,6 @@ Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_
 ImageSize = Annotated[tuple[int, int], BeforeValidator(_image_size, json_schema_input_type=int | str)]
 Selectors = Many[Annotated[Name, BeforeValidator(_selector)]]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$"), BeforeValidator(_lower_case)]
-Number = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class InputSpec(Section):
@@ -80,7 +86,7 @@ class InputSpec(Section):
 
 class BackendSpec(Section):
     shorthand = "name"
-    reserved = ("fallback", "power_mode", "cpus", "convert")
+    reserved = ("fallback", "power_mode", "convert")
 
     name: Annotated[Name, AfterValidator(backend_name)] | None = None  # Default: that of each model's format.
     label: Name | None = None
@@ -88,11 +94,12 @@ class BackendSpec(Section):
     threads: Many[Annotated[Whole, Field(ge=1, le=4096)]] | None = None
     accelerator: Many[Annotated[str, AfterValidator(_accelerator)]] | None = None
     environment: Many[Name] | None = None
+    cpus: Many[Annotated[str, AfterValidator(_cpus)]] | None = None
     options: dict[str, JsonValue] = {}
     devices: Selectors | None = None
 
     def axes(self) -> dict[str, list[Any]]:
-        given = {name: getattr(self, name) for name in ("precision", "threads", "accelerator", "environment")}
+        given = {name: getattr(self, name) for name in ("precision", "threads", "accelerator", "environment", "cpus")}
         return {name: list(dict.fromkeys(values)) for name, values in given.items() if values}
 
     def count(self) -> int:
@@ -108,30 +115,12 @@ class ModelSpec(Section):
     sha256: Sha256 | None = None
     signature: Many[Name] | None = None
     dims: dict[str, Many[Size]] = {}
+    batch: Annotated[Whole, Field(ge=1)] | None = None  # Samples in one run, where the shapes do not tell.
     imgsz: Many[ImageSize] | None = None
     inputs: dict[str, InputSpec] = {}
     backends: Many[BackendSpec] | None = None
     devices: Selectors | None = None
     trust: bool = False
-
-
-class Measure(Section):
-    reserved = ("delay_ms", "check", "profile", "mode", "rate_hz", "duration_s", "cooldown_c")
-
-    trials: Annotated[Whole, Field(ge=1, le=1000)] = 3
-    warmup: Annotated[Whole, Field(ge=0, le=MAX_RUNS)] | None = None
-    runs: Annotated[Whole, Field(ge=1, le=MAX_RUNS)] | None = None
-    min_time_s: Seconds | None = None
-    max_time_s: Annotated[Seconds, Field(gt=0)] | None = None
-    timeout_s: Annotated[Seconds, Field(ge=0.01)] = 600
-    build_timeout_s: Annotated[Seconds, Field(ge=0.01)] | None = None
-    seed: Annotated[Whole, Field(ge=0)] = 1
-
-    @model_validator(mode="after")
-    def _ordered_times(self) -> "Measure":
-        if self.min_time_s and self.max_time_s and self.min_time_s > self.max_time_s:
-            raise refusal("min_time_s is above max_time_s", "Lower the one or raise the other.", ("min_time_s",))
-        return self
 
 
 class GateSpec(Section):

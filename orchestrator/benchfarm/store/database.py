@@ -7,7 +7,6 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,7 @@ from benchfarm.spec.job import RunPlan
 from benchfarm.spec.result import Result, RunFacts, now
 from benchfarm.spec.sweep import GateSpec
 from benchfarm.store.migrations import migrate
-
-
-@dataclass(frozen=True)
-class StoredRound:
-    name: str
-    report: bytes  # A serialised Report.
-    outputs_sha256: str | None
+from benchfarm_agent.rpc.agent_pb2 import Report
 
 
 class Store:
@@ -54,10 +47,14 @@ class Store:
                 database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, 1, NULL)", jobs)
                 _close_if_done(database, plan.id)
 
-    def add_round(self, job_id: str, attempt: int, stored: StoredRound) -> None:
-        row = (job_id, attempt, stored.name, stored.outputs_sha256, zlib.compress(stored.report, 1))
+    def add_round(self, job_id: str, attempt: int, name: str, report: Report) -> None:
+        row = (job_id, attempt, name, _packed(report))
         with self._transaction() as database:
-            database.execute("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?, ?)", row)
+            database.execute("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?)", row)
+
+    def add_reference(self, key: str, report: Report) -> None:
+        with self._transaction() as database:
+            database.execute("INSERT OR REPLACE INTO reference_cache VALUES (?, ?)", (key, _packed(report)))
 
     def finish_job(self, run_id: str, result: Result) -> None:
         row = (result.status, result.model_dump_json(), result.job)
@@ -65,13 +62,13 @@ class Store:
             database.execute("UPDATE jobs SET status = ?, result_json = ? WHERE id = ? AND status = 'pending'", row)
             _close_if_done(database, run_id)
 
-    def reopen(self, run_id: str, failed: bool) -> None:
-        """Start a new attempt at the unfinished jobs: trials from hours apart do not belong in one result."""
+    def retry_failed(self, run_id: str) -> None:
+        """Start a new attempt at them. The rounds of the old one are kept, and no longer count."""
         # A job that failed in planning has no result of its own, and would only fail again.
-        again = "status = 'pending' OR (? AND status != 'ok' AND status != 'unsupported' AND result_json IS NOT NULL)"
+        again = "status IN ('failed', 'mismatch') AND result_json IS NOT NULL"
         with self._transaction() as database:
             changes = "status = 'pending', attempt = attempt + 1, result_json = NULL"
-            if database.execute(f"UPDATE jobs SET {changes} WHERE run_id = ? AND ({again})", (run_id, failed)).rowcount:
+            if database.execute(f"UPDATE jobs SET {changes} WHERE run_id = ? AND {again}", (run_id,)).rowcount:
                 database.execute("UPDATE runs SET finished_at = NULL WHERE id = ?", (run_id,))
 
     def plan(self, run_id: str) -> RunPlan:
@@ -82,11 +79,15 @@ class Store:
         query = "SELECT position, attempt FROM jobs WHERE run_id = ? AND status = 'pending' ORDER BY position"
         return dict(self._rows(query, run_id))
 
-    def rounds(self, job_id: str) -> list[StoredRound]:
-        """Those of the job's latest attempt, in the order in which they ran."""
-        query = """SELECT name, report_zlib, outputs_sha256 FROM rounds JOIN jobs ON jobs.id = job_id
+    def rounds(self, job_id: str) -> dict[str, Report]:
+        """Those of the job's latest attempt, by name, in the order in which they ran."""
+        query = """SELECT name, report_zlib FROM rounds JOIN jobs ON jobs.id = job_id
                    WHERE job_id = ? AND rounds.attempt = jobs.attempt ORDER BY rounds.rowid"""
-        return [StoredRound(name, zlib.decompress(blob), sha256) for name, blob, sha256 in self._rows(query, job_id)]
+        return {name: _unpacked(blob) for name, blob in self._rows(query, job_id)}
+
+    def reference(self, key: str) -> Report | None:
+        rows = self._rows("SELECT report_zlib FROM reference_cache WHERE key = ?", key)
+        return _unpacked(rows[0][0]) if rows else None
 
     def runs(self) -> list[tuple[RunFacts, str]]:
         """Each run and its user, newest first."""
@@ -133,3 +134,11 @@ def _close_if_done(database: sqlite3.Connection, run_id: str) -> None:
 
 def _run_facts(row: Any) -> RunFacts:
     return RunFacts(id=row[0], name=row[1], tags=json.loads(row[3]), started_at=row[4], finished_at=row[5])
+
+
+def _packed(report: Report) -> bytes:
+    return zlib.compress(report.SerializeToString(), 1)
+
+
+def _unpacked(blob: bytes) -> Report:
+    return Report.FromString(zlib.decompress(blob))

@@ -22,8 +22,9 @@ def _create(database: sqlite3.Connection) -> None:
     database.execute("""
         CREATE TABLE rounds (
             job_id TEXT NOT NULL REFERENCES jobs, attempt INTEGER NOT NULL, name TEXT NOT NULL,
-            outputs_sha256 TEXT, report_zlib BLOB NOT NULL, PRIMARY KEY (job_id, attempt, name)
+            report_zlib BLOB NOT NULL, PRIMARY KEY (job_id, attempt, name)
         )""")
+    database.execute("CREATE TABLE reference_cache (key TEXT PRIMARY KEY, report_zlib BLOB NOT NULL)")
 
 
 # Append only: a released step never changes. Each needs a store of the format before it in tests/stores.

@@ -1,0 +1,60 @@
+"""Why a job's trials give no latency."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from benchfarm.analysis.observations import observed
+from benchfarm.spec.job import Variant
+from benchfarm.spec.result import ErrorKind, JobError, Result, Setting
+from benchfarm_agent.rpc.agent_pb2 import Report
+
+
+def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> JobError | None:
+    """Once there is a reason, further trials would be wasted."""
+    for trial in trials:
+        if trial.HasField("failure"):
+            failure = trial.failure
+            kind: Any = failure.kind if failure.kind in get_args(ErrorKind) else "runtime"
+            message = failure.message
+            if kind in ("model", "runtime") and failure.phase in ("prepare", "first_run"):
+                message += _guesses(variant, failure.phase)
+            return JobError(kind=kind, phase=failure.phase, message=message)
+    versions = {start.runtime_version for start in observed(trials, "start")}
+    if len(versions) > 1:
+        message = f"the runtime changed between trials: {' and '.join(sorted(versions))}"
+        return JobError(kind="device", phase="start", message=message)
+    strays = {cpu for each in observed(trials, "execute") for cpu in each.cpus} - set(planned.backend.cpus or ())
+    if strays:
+        message = f"{planned.backend.name} did not stay on the CPUs that it was pinned to; it also had {sorted(strays)}"
+        return JobError(kind="unsupported", phase="execute", message=message)
+    return _deviation(planned, actual_setting(trials))
+
+
+def actual_setting(trials: Sequence[Report]) -> Setting:
+    actual = observed(trials, "describe")[0].actual
+    return Setting(**{name: getattr(actual, name) or None for name in Setting.model_fields})
+
+
+def _deviation(planned: Result, actual: Setting) -> JobError | None:
+    """A time is never published under a setting that was not in effect."""
+    name, asked = planned.backend.name, planned.backend.requested
+    if not f"{actual.accelerator}:".startswith(f"{asked.accelerator}:"):
+        message = f"{asked.accelerator} was asked for, but {name} ran on {actual.accelerator or 'an unknown unit'}"
+        return JobError(kind="fallback", phase="describe", message=message)
+    if asked.precision not in (None, actual.precision):
+        message = f"{asked.precision} was asked for, but {name} computes this model in {actual.precision} here"
+    elif "threads" in planned.axes and asked.threads != actual.threads:
+        message = f"{name} cannot be set to {asked.threads} threads; it used {actual.threads or 'an unknown number'}"
+    else:
+        return None
+    return JobError(kind="unsupported", phase="describe", message=message)
+
+
+def _guesses(variant: Variant, phase: str) -> str:
+    hints = [f"benchfarm {note}" for note in variant.notes]
+    guessed = [feed for feed in variant.feeds if not feed.given and phase == "first_run"]
+    if guessed:
+        values = "; ".join(f"{feed.name}: {feed.facts().values}" for feed in guessed)
+        keys = " or ".join(f"inputs.{feed.name}" for feed in guessed)
+        hints.append(f"These inputs were generated: {values}. If the model needs other values or shapes, set {keys}")
+    return "".join(f"\n{hint}" for hint in hints)

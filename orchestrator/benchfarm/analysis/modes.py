@@ -1,0 +1,49 @@
+"""What the paced and sustained modes add to a result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchfarm.analysis.observations import observed, present, samples_ms, timed_ms
+from benchfarm.spec.result import Moment, Paced, Sustained
+from benchfarm_agent.rpc.agent_pb2 import Report
+
+LASTING_SLOWDOWN = 1.15
+
+
+def paced(trials: Sequence[Report], rate_hz: float) -> Paced:
+    """A frame is missed if it is not done when the next is due."""
+    samples = np.concatenate([timed_ms(trial) for trial in trials])
+    return Paced(rate_hz=rate_hz, miss_rate=float(np.mean(samples > 1000 / rate_hz)))
+
+
+def sustained(trial: Report) -> Sustained:
+    segments = observed([trial], "execute")
+    timeline = [
+        Moment(
+            at_s=each.started_unix_s - segments[0].started_unix_s,
+            median_ms=np.median(samples_ms(each)),
+            **{
+                name: next(iter(present([each.sensors], name)), None)
+                for name in ("cpu_mhz", "temperature_c", "throttled")
+            },
+        )
+        for each in segments
+    ]
+    if len(timeline) < 5:
+        return Sustained(throttled_after_s=_first_flag_s(timeline), slowdown=None, timeline=timeline)
+    medians_ms = np.array([moment.median_ms for moment in timeline])
+    # A board may throttle within seconds of an hour's run, so the start is its first few segments however long it is.
+    start_ms = float(np.median(medians_ms[:3]))
+    slowdown = float(np.median(medians_ms[-max(3, len(timeline) // 5) :])) / start_ms
+    onsets_s = [_first_flag_s(timeline)]
+    if slowdown > LASTING_SLOWDOWN:
+        # The split that puts the most fast segments before it, and the most slow ones after it.
+        is_slow = medians_ms > start_ms * LASTING_SLOWDOWN
+        onsets_s.append(timeline[int(np.argmin(np.cumsum([0, *np.where(is_slow, 1, -1)[:-1]])))].at_s)
+    onset_s = min((each for each in onsets_s if each is not None), default=None)
+    return Sustained(throttled_after_s=onset_s, slowdown=slowdown, timeline=timeline)
+
+
+def _first_flag_s(timeline: list[Moment]) -> float | None:
+    return next((moment.at_s for moment in timeline if moment.throttled), None)
