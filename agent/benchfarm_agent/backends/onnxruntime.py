@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Sequence
 
-from benchfarm_agent.backends import precision
-from benchfarm_agent.backends.base import Actual, Backend
+from benchfarm_agent.backends import counting, kernels, onnx_census, onnx_file, onnxruntime_profile, precision
+from benchfarm_agent.backends.base import Actual, Backend, Census, Kernel
 
 if TYPE_CHECKING:
+    from benchfarm_agent.backends.onnxruntime_profile import Event
     from benchfarm_agent.worker.tensors import Tensor
 
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-# These take float activations, and multiply in int8.
-_DYNAMIC_INT8 = re.compile(r"DynamicQuantize(MatMul|LSTM)")
 
 
 class OnnxRuntimeBackend(Backend):
@@ -52,39 +49,45 @@ class OnnxRuntimeBackend(Backend):
         threads = self._session.get_session_options().intra_op_num_threads
         provider = self._session.get_providers()[0]
         del self._session
-        counts = precision.count_operators(self._kernels())
+        # The file's types prove nothing: without fp16 kernels, the runtime casts to fp32. A profile shows that.
+        counts = precision.count_operators(onnxruntime_profile.element_types(self._profiled(1)))
         accelerator = "cpu" if provider == "CPUExecutionProvider" else provider
         return Actual(precision.dominant(counts), threads, accelerator, operators_by_precision=counts)
 
-    def _open(self, profiling: bool) -> Any:
+    def census(self) -> Census:
+        del self._session
+        survey = onnx_census.Survey(onnx_file.read(self._model_path))
+        runs = self._profiled(1, level="disable", prepack=False)
+        return survey.census(counting.total(event.flops(survey) for event in runs[0]) if runs else None)
+
+    def profile(self, runs: int) -> list[Kernel]:
+        del self._session
+        survey = onnx_census.Survey(onnx_file.read(self._model_path))
+        timed = self._profiled(kernels.DISCARDED_RUNS + runs)[kernels.DISCARDED_RUNS :]
+        return onnxruntime_profile.typical(timed, self._profiled(1, prepack=False), survey)
+
+    def _open(self, profiling: bool, level: str | None = None, prepack: bool = True) -> Any:
         ort, given = self.runtime, self.settings.options
         options = ort.SessionOptions()
         options.intra_op_num_threads = self.settings.threads
         options.inter_op_num_threads = 1
         options.enable_profiling = profiling
-        level = _LEVELS[given.get("graph_optimization_level", "all")]
+        level = _LEVELS[level or given.get("graph_optimization_level", "all")]
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
         options.enable_cpu_mem_arena = given.get("enable_cpu_mem_arena", True)
         options.enable_mem_pattern = given.get("enable_mem_pattern", True)
         if "allow_spinning" in given:
             options.add_session_config_entry("session.intra_op.allow_spinning", str(int(given["allow_spinning"])))
+        if not prepack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         # A name that ends in .ort would otherwise select another reader.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         session = ort.InferenceSession(str(self._model_path), options, providers=["CPUExecutionProvider"])
         session.disable_fallback()
         return session
 
-    def _kernels(self) -> Iterator[tuple[str, str]]:
-        """The file's types prove nothing: without fp16 kernels, the runtime casts to fp32. A profile shows that."""
-        session = self._open(profiling=True)
-        session.run(self._output_names, self._feed)
-        for event in json.loads(Path(session.end_profiling()).read_text()):
-            details = event.get("args", {})
-            operator = details.get("op_name", "")
-            operands = details.get("input_type_shape", [])
-            if _DYNAMIC_INT8.fullmatch(operator):
-                yield operator, "int8"
-            elif operands:
-                # Without a weight, the first operand may be a mask or an index: the result tells more.
-                telling = operands if precision.is_multiply_add(operator) else details.get("output_type_shape")
-                yield operator, next(iter((telling or operands)[0]))
+    def _profiled(self, runs: int, level: str | None = None, prepack: bool = True) -> list[list[Event]]:
+        session = self._open(profiling=True, level=level, prepack=prepack)
+        for _ in range(runs):
+            session.run(self._output_names, self._feed)
+        return onnxruntime_profile.read(Path(session.end_profiling()))
