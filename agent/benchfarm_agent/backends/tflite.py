@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
 
-from benchfarm_agent.backends import precision
-from benchfarm_agent.backends.base import Actual, Backend
+from benchfarm_agent.backends import (
+    litert_library,
+    litert_profile,
+    precision,
+    tflite_census,
+    tflite_file,
+    tflite_verify,
+)
+from benchfarm_agent.backends.base import Actual, Backend, Census, Kernel
 
 if TYPE_CHECKING:
     from benchfarm_agent.worker.tensors import Tensor
@@ -28,11 +36,12 @@ class TfliteBackend(Backend):
     def load(self, model_path: Path) -> None:
         resolvers = self._api.OpResolverType
         xnnpack = self.settings.options.get("xnnpack", True)
-        self._interpreter = self._api.Interpreter(
-            model_path=str(model_path),
-            num_threads=self.settings.threads,
-            experimental_op_resolver_type=resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-        )
+        resolver = resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._model_path = model_path
+        with tflite_verify.verified(model_path, self._api):
+            self._interpreter = self._api.Interpreter(
+                model_path=str(model_path), num_threads=self.settings.threads, experimental_op_resolver_type=resolver
+            )
 
     def prepare(self, inputs: Sequence[Tensor]) -> Callable[[], Any]:
         import numpy as np
@@ -51,6 +60,7 @@ class TfliteBackend(Backend):
         self._subgraph = subgraph
         arrays = [np.char.encode(t.array, "utf-8") if t.dtype == "string" else t.array for t in inputs]
         feed = list(zip(indices, arrays))
+        self._inputs, self._feed = inputs, dict(feed)
         for index, array in feed:
             native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
         native.AllocateTensors()  # This is what applies XNNPACK, to every subgraph.
@@ -64,6 +74,7 @@ class TfliteBackend(Backend):
             invoke(subgraph)
             return [get_tensor(index, subgraph) for index in output_indices]
 
+        self._run = run
         return run
 
     def outputs(self, returned: Any) -> list[Tensor]:
@@ -80,6 +91,29 @@ class TfliteBackend(Backend):
         counts = precision.count_operators(self._operators())
         # The interpreter has no getter for its threads; it hands the count that it was made with to every kernel.
         return Actual(precision.dominant(counts), self.settings.threads, "cpu", operators_by_precision=counts)
+
+    def census(self) -> Census:
+        return self._survey().census(self._subgraph)
+
+    def profile(self, runs: int) -> list[Kernel]:
+        litert_profile.require_runtime(self.runtime)
+        outputs = dict(zip((index for _, index in self._outputs), self._run()))
+        survey = self._survey()
+        litert_profile.require_model(survey, [*self._feed.values(), *outputs.values()])
+        model = litert_library.ProfiledModel(Path(self.runtime.__file__).parent, self._model_path, self.settings)
+        model.bind(self._feed, outputs)
+        return litert_profile.profile(model, runs, survey, self._subgraph)
+
+    def _survey(self) -> tflite_census.Survey:
+        plain = self
+        if self.settings.options.get("xnnpack", True):
+            # XNNPACK keeps the shapes of its inner tensors to itself.
+            plain = TfliteBackend(replace(self.settings, options=self.reference_options))
+            plain.start()
+            plain.load(self._model_path)
+            plain.prepare(self._inputs)()
+        size = plain._interpreter._interpreter.TensorSize
+        return tflite_census.Survey(tflite_file.read(self._model_path), lambda *where: size(*where).tolist())
 
     def _tensor(self, index: int) -> dict[str, Any]:
         details: dict[str, Any] = self._interpreter._get_tensor_details(index, self._subgraph)
