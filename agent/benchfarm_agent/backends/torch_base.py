@@ -7,20 +7,19 @@ from abc import abstractmethod
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Sequence
 
-from benchfarm_agent.backends import precision
-from benchfarm_agent.backends.base import Actual, Backend, BackendError
+from benchfarm_agent.backends import precision, torch_census, torch_profile
+from benchfarm_agent.backends.base import Actual, Backend, BackendError, Census, Kernel
 
 if TYPE_CHECKING:
     from benchfarm_agent.worker.tensors import Tensor
-
-_PROFILED_TYPES = {"c10::Half": "float16", "c10::BFloat16": "bfloat16", "long int": "int64", "int": "int32"}
 
 
 class TorchBackend(Backend):
     modules: ClassVar = {"torch": ("torch",)}
     options: ClassVar = {"cudnn_benchmark": bool, "allow_tf32": bool}
+    _module: Any
 
     @classmethod
     def accelerators(cls) -> tuple[str, ...]:
@@ -53,7 +52,7 @@ class TorchBackend(Backend):
         torch = self.runtime
         host = {tensor.name: torch.from_numpy(tensor.array).to(getattr(torch, tensor.dtype)) for tensor in inputs}
         if self.device.type == "cpu":
-            self._call = self.bind(host)
+            self._run = self._call = self.bind(host)
             return self._call
         resident = {name: tensor.to(self.device) for name, tensor in host.items()}
         self._call = call = self.bind(resident)
@@ -68,6 +67,7 @@ class TorchBackend(Backend):
             synchronize()  # The copies wait only for what the outputs need.
             return outputs
 
+        self._run = run
         return run
 
     def outputs(self, returned: Any) -> list[Tensor]:
@@ -89,7 +89,7 @@ class TorchBackend(Backend):
         torch = self.runtime
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
             returned = self._call()
-        counts = precision.count_operators(_outermost_operators(profile.function_events))
+        counts = precision.count_operators(torch_profile.element_types(profile.function_events))
         threads = torch.get_num_threads()
         if self.device.type == "cpu":
             return Actual(precision.dominant(counts), threads, "cpu", operators_by_precision=counts)
@@ -101,15 +101,8 @@ class TorchBackend(Backend):
         uuid = f"GPU-{gpu.uuid}" if hasattr(gpu, "uuid") else None
         return Actual(precision.dominant(counts), threads, str(self.device), uuid, counts)
 
+    def census(self) -> Census:
+        return torch_census.census(self.runtime, self._module, self._call)
 
-def _outermost_operators(events: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    def is_operator(event: Any) -> bool:
-        return event is not None and event.name.startswith(("aten::", "quantized::"))
-
-    for event in events:
-        if not is_operator(event) or is_operator(event.cpu_parent):
-            continue
-        if event.name.startswith("quantized::"):
-            yield event.name, "int8"
-        elif event.input_dtypes and event.input_dtypes[0] not in ("", "Scalar", "ScalarList", "TensorList"):
-            yield event.name, _PROFILED_TYPES.get(event.input_dtypes[0], event.input_dtypes[0])
+    def profile(self, runs: int) -> list[Kernel]:
+        return torch_profile.profile(self.runtime, self._run, runs, self.device)
