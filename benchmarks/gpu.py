@@ -27,7 +27,7 @@ from benchfarm_agent.worker.tensors import Tensor, read_tensors, write_tensors
 TIMED_S = 3
 
 
-def run_round(folder, backend, model_path, images, options):
+def run_round(folder, backend, model_path, images, options, last):
     cache, inputs = ArtifactCache(folder / "cache"), io.BytesIO()
     write_tensors(inputs, [Tensor.of("x", images.numpy())])
     worker = Worker(
@@ -41,14 +41,14 @@ def run_round(folder, backend, model_path, images, options):
         Step(phase="first_run", timeout_s=300, keep_outputs=True),
         Step(phase="warmup", timeout_s=300, repeat=Repeat(min_runs=5, max_runs=10**6, min_time_s=1)),
         Step(phase="execute", timeout_s=300, repeat=Repeat(min_runs=5, max_runs=10**6, min_time_s=TIMED_S)),
-        Step(phase="describe", timeout_s=300),
+        Step(phase=last, timeout_s=300, repeat=Repeat(max_runs=10)),
     ]
     scratch = Path(tempfile.mkdtemp(dir=folder))
     runner = RoundRunner(Round(id="gpu", workers=[worker], steps=steps), {"default": sys.executable}, cache, scratch)
     with HostLock(folder / "lock").hold(exclusive=True) as descriptor:
         report = runner.run(descriptor, scratch)
     assert not report.HasField("failure"), f"{report.failure}\n{report.logs[0]}"
-    return {each.phase: each for each in report.observations}, read_tensors(scratch / "outputs-0")[0].array
+    return {each.phase: each for each in report.observations}, read_tensors(scratch / "outputs-3")[0].array
 
 
 def independent(module, images, tf32):
@@ -79,16 +79,24 @@ def main(folder):
     torch.export.save(torch.export.export(model, (images,)), folder / "m.pt2")
     torch.set_num_threads(1)
     for backend, name, tf32 in (("torchscript", "m.pt", False), ("torch", "m.pt2", False), ("torch", "m.pt2", True)):
-        seen, output = run_round(folder, backend, folder / name, images, {"allow_tf32": tf32})
+        seen, output = run_round(folder, backend, folder / name, images, {"allow_tf32": tf32}, "describe")
         module = torch.jit.load(folder / name) if name == "m.pt" else torch.export.load(folder / name).module()
         their_ms, their_w = independent(module.cuda(), images, tf32)
         actual = seen["describe"].actual
-        (gpu,) = (gpu for gpu in seen["execute"].gpus if gpu.uuid == actual.gpu_uuid)
+        (gpu,) = (gpu for gpu in seen["execute"].sensors.gpus if gpu.uuid == actual.gpu_uuid)
         print(
             f"{backend} {actual.precision} on {actual.accelerator}:",
             f"{np.median(np.frombuffer(seen['execute'].samples_ns, '<i8')) / 1e6:.2f} ms (Timer {their_ms:.2f}),",
-            f"{gpu.mean_w:.0f} W (polled {their_w:.0f}), {gpu.worker_memory_bytes >> 20} MiB,",
+            f"{gpu.energy_j / seen['execute'].sensors.duration_s:.0f} W (polled {their_w:.0f}), {gpu.worker_memory_bytes >> 20} MiB,",
             f"error against the CPU {np.abs(output - expected).max() / np.abs(expected).max():.1e}",
+        )
+        kernels = run_round(folder, backend, folder / name, images, {"allow_tf32": tf32}, "profile")[0][
+            "profile"
+        ].kernels
+        print(
+            f"  profile: {len(kernels)} kernels on {sorted({kernel.accelerator for kernel in kernels})},",
+            f"{sum(kernel.time_ns for kernel in kernels) / 1e6:.2f} ms,",
+            f"{sum(kernel.flops for kernel in kernels) / len(images) / 1e9:.2f} GFLOPs an image",
         )
 
 

@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchfarm.models.samples import TfliteGraph
-from benchfarm_agent.backends import kernels, registry, tflite_verify
+from benchfarm_agent.backends import registry, tflite_verify
 from benchfarm_agent.backends.base import BackendError, Kernel, Settings
+from benchfarm_agent.operators import kernels
 from benchfarm_agent.worker.tensors import Tensor
 from builders import onnx_model, tflite_matmul, torch_models
 from support import BOARD_PYTHON, PUBLIC_MODELS, ROOT, has_board_environment, require

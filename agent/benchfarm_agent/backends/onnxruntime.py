@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Sequence
 
-from benchfarm_agent.backends import counting, kernels, onnx_census, onnx_file, onnxruntime_profile, precision
 from benchfarm_agent.backends.base import Actual, Backend, Census, Kernel
+from benchfarm_agent.operators import counting, kernels, onnx_census, onnx_file, onnxruntime_profile, precision
 
 if TYPE_CHECKING:
-    from benchfarm_agent.backends.onnxruntime_profile import Event
+    from benchfarm_agent.operators.onnxruntime_profile import Event
     from benchfarm_agent.worker.tensors import Tensor
 
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}

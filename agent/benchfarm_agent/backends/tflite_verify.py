@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
-from benchfarm_agent.backends import tflite_file
 from benchfarm_agent.backends.base import BackendError
+from benchfarm_agent.operators import tflite_file
 
 _DAMAGED = "it is not a valid TFLite file: it is damaged, cut short or of another format"
 _SYMPTOMS = re.compile(

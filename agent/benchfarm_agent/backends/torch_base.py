@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Sequence
 
-from benchfarm_agent.backends import precision, torch_census, torch_profile
 from benchfarm_agent.backends.base import Actual, Backend, BackendError, Census, Kernel
+from benchfarm_agent.operators import precision, torch_census, torch_profile
 
 if TYPE_CHECKING:
     from benchfarm_agent.worker.tensors import Tensor

@@ -20,11 +20,22 @@ class TorchScriptBackend(TorchBackend):
             self._module = jit.freeze(self._module)
 
     def bind(self, tensors: dict[str, Any]) -> Callable[[], Any]:
-        arguments = {
-            parameter.name: tensors[parameter.name].item()
-            if str(parameter.type) in ("int", "float", "bool")
-            else tensors[parameter.name]
-            for parameter in self._module.forward.schema.arguments[1:]
-            if parameter.name in tensors
-        }
-        return partial(self._module.forward, **arguments)
+        given = {name.partition(".")[0] for name in tensors}
+        parameters = [parameter for parameter in self._module.forward.schema.arguments[1:] if parameter.name in given]
+        return partial(
+            self._module.forward, **{each.name: _argument(each.name, each.type, tensors) for each in parameters}
+        )
+
+
+def _argument(name: str, kind: Any, tensors: dict[str, Any]) -> Any:
+    """The parts of a tuple, list or dict come as tensors with dotted names."""
+    if name in tensors:
+        return tensors[name].item() if str(kind) in ("int", "float", "bool") else tensors[name]
+    keys = dict.fromkeys(each[len(name) + 1 :].partition(".")[0] for each in tensors if each.startswith(f"{name}."))
+    inner = kind.containedTypes()
+    if kind.kind() == "OptionalType":
+        return _argument(name, inner[0], tensors)
+    if kind.kind() == "TupleType":
+        return tuple(_argument(f"{name}.{key}", inner[int(key)], tensors) for key in keys)
+    parts = {key: _argument(f"{name}.{key}", inner[-1], tensors) for key in keys}
+    return parts if kind.kind() == "DictType" else list(parts.values())

@@ -125,7 +125,9 @@ class RoundRunner:
             return {"inputs_path": str(self._cache.path(step.inputs_sha256 or worker.inputs_sha256))}
         if step.phase == "profile":
             return {"runs": step.repeat.max_runs}
-        return MessageToDict(step.repeat, preserving_proto_field_name=True)
+        return (
+            MessageToDict(step.repeat, preserving_proto_field_name=True) if step.phase in ("warmup", "execute") else {}
+        )
 
 
 def needed_files(round_: Round) -> set[str]:

@@ -9,9 +9,9 @@ from math import prod
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from benchfarm_agent.backends import counting, kernels, onnx_flops, precision
 from benchfarm_agent.backends.base import BackendError, Kernel
-from benchfarm_agent.backends.onnx_census import Survey
+from benchfarm_agent.operators import counting, kernels, onnx_flops, precision
+from benchfarm_agent.operators.onnx_census import Survey
 
 # These take float activations, and multiply in int8.
 _DYNAMIC_INT8 = re.compile(r"DynamicQuantize(MatMul|LSTM)")

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from math import prod
 
-from benchfarm_agent.backends import counting, precision
 from benchfarm_agent.backends.base import Census
-from benchfarm_agent.backends.onnx_file import Graph, Model, Node, Stored
+from benchfarm_agent.operators import counting, precision
+from benchfarm_agent.operators.onnx_file import Graph, Model, Node, Stored
 
 _RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial|Sampling")
 _SELECTS = re.compile(r"ArgM(ax|in)|TopK|NonMaxSuppression|NonZero|Unique|Hardmax|Compress|.*Search|.*Classifier")

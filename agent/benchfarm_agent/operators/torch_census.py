@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, Hashable, NamedTuple
 
-from benchfarm_agent.backends import counting, torch_flops, torch_trace
 from benchfarm_agent.backends.base import Census
-from benchfarm_agent.backends.torch_trace import Call
+from benchfarm_agent.operators import counting, torch_flops, torch_trace
+from benchfarm_agent.operators.torch_trace import Call
 
 _SELECTS = re.compile(
     r".*::(argm(ax|in)|topk|(arg|m)?sort|kthvalue|mode|\w*nms\w*|nonzero\w*|argwhere|_?unique\w*|masked_select)"

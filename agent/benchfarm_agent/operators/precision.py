@@ -11,7 +11,9 @@ _NAMES = {
     "uint8": "int8", "qint8": "int8", "quint8": "int8", "bytes_": "string", "bool_": "bool",
 }  # fmt: skip
 _ARITHMETIC = ("fp32", "fp16", "bf16", "fp64", "int8", "int16")
-_MULTIPLY_ADD = re.compile(r"conv(?!ert)|mat_?mul|gemm|::linear|fully_connected|lstm|gru|rnn|attention|einsum", re.I)
+_MULTIPLY_ADD = re.compile(
+    r"conv(?!ert)|mat_?mul|gemm|::linear|::(add|b|badd|addb)?mm$|fully_connected|lstm|gru|rnn|attention|einsum", re.I
+)
 _CONVERSION = re.compile(r"cast|(dynamic|de)?quantize(linear)?|aten::(to|(de)?quantize.*)", re.I)
 
 

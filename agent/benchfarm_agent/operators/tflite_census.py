@@ -6,10 +6,10 @@ import re
 from math import prod
 from typing import Callable, Iterator, Sequence
 
-from benchfarm_agent.backends import counting, precision
 from benchfarm_agent.backends.base import Census
-from benchfarm_agent.backends.counting import Shape
-from benchfarm_agent.backends.tflite_file import Operator, Subgraph
+from benchfarm_agent.operators import counting, precision
+from benchfarm_agent.operators.counting import Shape
+from benchfarm_agent.operators.tflite_file import Operator, Subgraph
 
 _DETECTION = "TFLite_Detection_PostProcess"
 _RANDOM = re.compile(r"random|multinomial|rng", re.I)

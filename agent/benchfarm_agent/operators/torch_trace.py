@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Callable, Iterator
 
-from benchfarm_agent.backends import counting, torch_flops
+from benchfarm_agent.operators import counting, torch_flops
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Iterator, Sequence
 
-from benchfarm_agent.backends import kernels
 from benchfarm_agent.backends.base import BackendError, Kernel
-from benchfarm_agent.backends.litert_library import Event, ProfiledModel
-from benchfarm_agent.backends.tflite_census import Survey
-from benchfarm_agent.backends.tflite_file import Operator
+from benchfarm_agent.operators import kernels
+from benchfarm_agent.operators.litert_library import Event, ProfiledModel
+from benchfarm_agent.operators.tflite_census import Survey
+from benchfarm_agent.operators.tflite_file import Operator
 
 # A delegate that reports its own operators has no event as a whole.
 _OPERATOR, _IN_DELEGATE = 2, 8

@@ -7,10 +7,11 @@ from bisect import bisect_right
 from collections import Counter
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from benchfarm_agent.backends import counting, kernels, torch_trace
 from benchfarm_agent.backends.base import BackendError, Kernel
+from benchfarm_agent.operators import counting, kernels, precision, torch_trace
 
 _OPERATOR = re.compile(r"\w+::\w+|fused_\w+")  # The latter are TorchScript's generated kernels.
+_QUANTIZED = re.compile(r"quantized::|aten::quantized_|onednn::q")
 _RUN = "benchfarm run"
 _PROFILED_TYPES = {"c10::Half": "float16", "c10::BFloat16": "bfloat16", "long int": "int64", "int": "int32"}
 
@@ -22,11 +23,18 @@ class _Work(NamedTuple):
 
 
 def element_types(events: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    for event in _outermost_operators(events):
-        if event.name.startswith("quantized::"):
-            yield event.name, "int8"
+    for event in map(_computing, _outermost_operators(events)):
+        if _QUANTIZED.match(event.name):
+            yield event.name, "float" if "fp16" in event.name else "int8"  # Half-precision weights are widened.
         elif event.input_dtypes and event.input_dtypes[0] not in ("", "Scalar", "ScalarList", "TensorList"):
             yield event.name, _PROFILED_TYPES.get(event.input_dtypes[0], event.input_dtypes[0])
+
+
+def _computing(event: Any) -> Any:
+    """Under autocast, an operator is called with fp32, and calls itself or another with the lower type."""
+    inner = (child for child in event.cpu_children if precision.is_multiply_add(child.name) and child.input_dtypes)
+    deeper = None if _QUANTIZED.match(event.name) else next((child for child in inner if child.input_dtypes[0]), None)
+    return _computing(deeper) if deeper and precision.is_multiply_add(event.name) else event
 
 
 def profile(torch: Any, run: Callable[[], Any], runs: int, device: Any) -> list[Kernel]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Sequence
 
-from benchfarm_agent.backends import counting, precision
+from benchfarm_agent.operators import counting, precision
 
 _ALSO_HEAVY = re.compile(r"::_?(bi|tri|mkldnn_)linear$|(mm|mv|dot)_?$|addmm|::inner|transformer|cdist")
 _ONLY_LOOKS_HEAVY = re.compile(r"(pre|un)pack|::_use_|flatten_weight|_choice")

@@ -6,9 +6,9 @@ import re
 from math import prod
 from typing import Sequence
 
-from benchfarm_agent.backends import counting, precision
-from benchfarm_agent.backends.counting import Shape
-from benchfarm_agent.backends.onnx_census import Survey
+from benchfarm_agent.operators import counting, precision
+from benchfarm_agent.operators.counting import Shape
+from benchfarm_agent.operators.onnx_census import Survey
 
 _PRODUCT = re.compile(r"(QLinear|DynamicQuantize)?MatMul(Integer(16|ToFloat)?|NBits|Bnb4)?")
 _ALSO_HEAVY = re.compile(r"Q?MoE|Linear(Classifier|Regressor)|SVM.*|CDist|EPContext")

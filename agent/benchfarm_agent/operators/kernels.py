@@ -7,7 +7,7 @@ from statistics import median, median_low
 from typing import Iterable, Sequence
 
 from benchfarm_agent.backends.base import Kernel
-from benchfarm_agent.backends.counting import total
+from benchfarm_agent.operators.counting import total
 
 # The first runs allocate and pack, and TorchScript optimises in its second.
 DISCARDED_RUNS = 3
