@@ -84,10 +84,11 @@ def main(folder):
         their_ms, their_w = independent(module.cuda(), images, tf32)
         actual = seen["describe"].actual
         (gpu,) = (gpu for gpu in seen["execute"].sensors.gpus if gpu.uuid == actual.gpu_uuid)
+        mean_w = gpu.energy_j / seen["execute"].sensors.duration_s
         print(
             f"{backend} {actual.precision} on {actual.accelerator}:",
             f"{np.median(np.frombuffer(seen['execute'].samples_ns, '<i8')) / 1e6:.2f} ms (Timer {their_ms:.2f}),",
-            f"{gpu.energy_j / seen['execute'].sensors.duration_s:.0f} W (polled {their_w:.0f}), {gpu.worker_memory_bytes >> 20} MiB,",
+            f"{mean_w:.0f} W (polled {their_w:.0f}), {gpu.worker_memory_bytes >> 20} MiB,",
             f"error against the CPU {np.abs(output - expected).max() / np.abs(expected).max():.1e}",
         )
         kernels = run_round(folder, backend, folder / name, images, {"allow_tf32": tf32}, "profile")[0][

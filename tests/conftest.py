@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from builders import scale_model
 from support import BOARD_PYTHON, Farm, has_board_environment
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import the runtime themselves.
 
 
 @pytest.fixture

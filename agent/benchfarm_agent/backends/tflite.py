@@ -8,15 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, Sequence
 
-from benchfarm_agent.backends import (
-    litert_library,
-    litert_profile,
-    precision,
-    tflite_census,
-    tflite_file,
-    tflite_verify,
-)
+from benchfarm_agent.backends import tflite_verify
 from benchfarm_agent.backends.base import Actual, Backend, Census, Kernel
+from benchfarm_agent.operators import litert_library, litert_profile, precision, tflite_census, tflite_file
 
 if TYPE_CHECKING:
     from benchfarm_agent.worker.tensors import Tensor
