@@ -187,7 +187,7 @@ def test_torch_reports_the_type_that_its_kernels_computed_in(lab, tmp_path):
         "weights16": quantize(torch.nn.Sequential(torch.nn.Linear(8, 8)), dtype=torch.float16),
     }
     for name, module in modules.items():
-        torch.jit.trace(module, torch.ones(1, 8)).save(tmp_path / f"{name}.pt")
+        torch.jit.trace(module, torch.ones(1, 1, 8)).save(tmp_path / f"{name}.pt")
     torch.export.save(torch.export.export(Autocast(8, 8), (torch.ones(1, 8),)), tmp_path / "autocast.pt2")
 
     results = by_axis(lab.submit({"models": tmp_path}), "model")

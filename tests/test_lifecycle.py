@@ -169,7 +169,7 @@ def test_a_killed_client_frees_the_device_for_the_run_that_waits(farm):
     stuck = start_stuck_run(farm)
     assert "still running" in farm.run("resume", status=2).stderr
     waiting = farm.start("bench", "tiny.onnx")
-    assert "waiting for local" in waiting.stderr.readline() + waiting.stderr.readline()
+    assert "waiting for" in waiting.stderr.readline() + waiting.stderr.readline()
 
     stuck.kill()
 

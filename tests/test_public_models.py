@@ -27,7 +27,7 @@ VALUES = {
     "test_reduce_sum_empty_set": {"axes": [1]},
     "test_reshape_allowzero_reordered": {"shape": [3, 4, 0]},
     "test_reshape_reordered_all_dims": {"shape": [4, 2, 3]},
-    "test_sequence_model8": {"Splits": [0, 1, 0]},
+    "test_sequence_model8": {"Splits": [100, 20, 8]},
     "test_top_k": {"k": 3},
 }
 CAUSES = {

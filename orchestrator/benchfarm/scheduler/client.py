@@ -16,6 +16,7 @@ from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorStub
 from benchfarm.scheduler.documents import json_parts
 from benchfarm.scheduler.presence import Presence
 from benchfarm.spec.errors import BadInput, FarmError
+from benchfarm.spec.events import WAITING_FOR_HOST
 from benchfarm.spec.job import RunPlan
 from benchfarm.spec.result import RunDocument
 from benchfarm_agent.rpc.artifacts_pb2 import Digests
@@ -35,6 +36,7 @@ class CoordinatorClient:
         self._home = home
         self._notify = notify
         self._presence = Presence(home)
+        self._lock = HostLock(default_lock_path())
         self._channel: grpc.Channel | None = None
         self._failing_since_s: float | None = None
 
@@ -52,6 +54,9 @@ class CoordinatorClient:
             artifacts, digests = ArtifactsStub(channel), list(files)
             for start in range(0, len(digests), _DIGESTS_PER_CALL):
                 for sha256 in artifacts.FindMissing(Digests(sha256=digests[start : start + _DIGESTS_PER_CALL])).sha256:
+                    # The coordinator would wait for the lock too, but could not say so.
+                    with self._lock.hold(exclusive=False, on_wait=lambda: self._notify(WAITING_FOR_HOST)):
+                        pass
                     artifacts.Upload(upload_chunks(sha256, files[sha256]))
 
         self._call(send)
@@ -90,13 +95,12 @@ class CoordinatorClient:
                 time.sleep(0.2)
 
     def _connect(self) -> grpc.Channel:
-        lock = HostLock(default_lock_path())
         deadline_s = time.monotonic() + _ANSWER_WITHIN_S
 
         def on_wait() -> None:
             nonlocal deadline_s
             deadline_s = 0
-            self._notify("waiting for another benchmark on this machine")
+            self._notify(WAITING_FOR_HOST)
 
         while self._presence.is_alive():
             with suppress(FileNotFoundError):
@@ -105,7 +109,7 @@ class CoordinatorClient:
                 self._channel = grpc.secure_channel(address, credentials, channel_options(COORDINATOR.name))
                 return self._channel
             # The coordinator does not start while another farm is timing, and that wait is not its fault.
-            with lock.hold(exclusive=False, on_wait=on_wait):
+            with self._lock.hold(exclusive=False, on_wait=on_wait):
                 deadline_s = deadline_s or time.monotonic() + _ANSWER_WITHIN_S
             if time.monotonic() > deadline_s:
                 raise FarmError(f"the coordinator did not start in {_ANSWER_WITHIN_S} s; see {self._presence.log}")

@@ -8,6 +8,7 @@ from typing import TypeVar
 from benchfarm.fleet.agent_client import AgentClient, Collected
 from benchfarm.fleet.devices import describe_device
 from benchfarm.rpc.coordinator_pb2 import Device
+from benchfarm.spec.events import WAITING_FOR_HOST
 from benchfarm.spec.inventory import DeviceSpec
 from benchfarm.store.database import Store
 from benchfarm_agent.rpc.agent_pb2 import Report, Round
@@ -60,11 +61,15 @@ class Farm:
     lock: HostLock
     drivers: dict[str, DeviceDriver]
 
-    async def compute(self, work: Callable[[], T]) -> T:
+    async def compute(self, work: Callable[[], T], tell: Tell) -> T:
         """Work that is heavy enough to disturb a measurement on this machine."""
+        loop = asyncio.get_running_loop()
+
+        def on_wait() -> None:
+            loop.call_soon_threadsafe(tell, WAITING_FOR_HOST)
 
         def locked() -> T:
-            with self.lock.hold(exclusive=False):
+            with self.lock.hold(exclusive=False, on_wait=on_wait):
                 return work()
 
         return await asyncio.to_thread(locked)

@@ -29,7 +29,7 @@ async def prepare(farm: Farm, plan: RunPlan, variant: Variant, tell: Tell) -> Pr
     count = 1 + (CHECK_DRAWS if plan.measure.check and variant.reference else 0)
     seed = plan.measure.seed
     timed, *others = await farm.compute(
-        lambda: [store_inputs(variant.feeds, seed, farm.cache, n) for n in range(count)]
+        lambda: [store_inputs(variant.feeds, seed, farm.cache, n) for n in range(count)], tell
     )
     place = variant.reference
     if place is None or place.device not in farm.drivers:

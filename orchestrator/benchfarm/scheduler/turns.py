@@ -44,7 +44,7 @@ class Turn:
         try:
             if not await self._advance():
                 return None
-            result = await self._farm.compute(partial(judge, self._evidence))
+            result = await self._farm.compute(partial(judge, self._evidence), self._tell)
         except DeviceFault as fault:
             error = JobError(kind="device", phase="round", message=str(fault))
             result = planned.model_copy(update={"status": error.status, "error": error})
@@ -66,7 +66,7 @@ class Turn:
         is_done = has_enough(evidence.trials, measure)
         # Wrong outputs make more device time pointless. If none is to come, judging finds them.
         spends_more = len(evidence.trials) == 1 and (measure.profile or not is_done)
-        if spends_more and (await self._farm.compute(partial(check_job, evidence))).faults:
+        if spends_more and (await self._farm.compute(partial(check_job, evidence), self._tell)).faults:
             return True
         if job.timed_reference:
             backend = job.timed_reference.model_copy(update={"cpus": job.backend.cpus})

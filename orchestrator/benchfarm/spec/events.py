@@ -2,6 +2,8 @@
 
 from benchfarm.spec.result import Result
 
+WAITING_FOR_HOST = "waiting for another benchmark on this machine"
+
 
 class Observer:
     """Ignores everything. The command line's subclasses show it."""
