@@ -27,14 +27,14 @@ from benchfarm_agent.worker.tensors import Tensor, read_tensors, write_tensors
 TIMED_S = 3
 
 
-def run_round(folder, backend, model_path, images, options, last):
+def run_round(folder, backend, model_path, images, options, last, accelerator="cuda:0"):
     cache, inputs = ArtifactCache(folder / "cache"), io.BytesIO()
     write_tensors(inputs, [Tensor.of("x", images.numpy())])
     worker = Worker(
         environment="default",
         files=[ModelFile(name=model_path.name, sha256=cache.add([model_path.read_bytes()]))],
         inputs_sha256=cache.add([inputs.getvalue()]),
-        settings=Settings(backend=backend, threads=1, accelerator="cuda:0", options_json=json.dumps(options)),
+        settings=Settings(backend=backend, threads=1, accelerator=accelerator, options_json=json.dumps(options)),
     )
     steps = [Step(phase=phase, timeout_s=300) for phase in ("start", "load", "prepare")]
     steps += [
@@ -43,6 +43,8 @@ def run_round(folder, backend, model_path, images, options, last):
         Step(phase="execute", timeout_s=300, repeat=Repeat(min_runs=5, max_runs=10**6, min_time_s=TIMED_S)),
         Step(phase=last, timeout_s=300, repeat=Repeat(max_runs=10)),
     ]
+    if last != "describe":
+        del steps[4:6]
     scratch = Path(tempfile.mkdtemp(dir=folder))
     runner = RoundRunner(Round(id="gpu", workers=[worker], steps=steps), {"default": sys.executable}, cache, scratch)
     with HostLock(folder / "lock").hold(exclusive=True) as descriptor:
@@ -99,6 +101,9 @@ def main(folder):
             f"{sum(kernel.time_ns for kernel in kernels) / 1e6:.2f} ms,",
             f"{sum(kernel.flops for kernel in kernels) / len(images) / 1e9:.2f} GFLOPs an image",
         )
+        if not tf32:
+            census = run_round(folder, backend, folder / name, images, {}, "census", "cpu")[0]["census"].census
+            print(f"  census: {census.params} parameters, {census.flops / len(images) / 1e9:.2f} GFLOPs an image")
 
 
 if __name__ == "__main__":

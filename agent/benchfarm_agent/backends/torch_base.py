@@ -89,7 +89,7 @@ class TorchBackend(Backend):
         torch = self.runtime
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
             returned = self._call()
-        counts = precision.count_operators(torch_profile.element_types(profile.function_events))
+        counts = precision.count_operators(torch_profile.element_types(profile))
         threads = torch.get_num_threads()
         if self.device.type == "cpu":
             return Actual(precision.dominant(counts), threads, "cpu", operators_by_precision=counts)

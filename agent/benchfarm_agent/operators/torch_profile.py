@@ -22,19 +22,24 @@ class _Work(NamedTuple):
     is_on_host: bool = False
 
 
-def element_types(events: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    for event in map(_computing, _outermost_operators(events)):
+def element_types(recording: Any) -> Iterator[tuple[str, str]]:
+    # In torch 2.11 only the raw events have types.
+    first_types = {
+        raw.correlation_id(): raw.dtypes()[0]
+        for raw in recording.kineto_results.events()
+        if raw.dtypes() and raw.dtypes()[0] not in ("", "Scalar", "ScalarList", "TensorList")
+    }
+
+    def computing(event: Any) -> Any:
+        """Under autocast, an operator is called with fp32, and calls itself or another with the lower type."""
+        inner = [each for each in event.cpu_children if precision.is_multiply_add(each.name) and each.id in first_types]
+        return computing(inner[0]) if inner and precision.is_multiply_add(event.name) else event
+
+    for event in _outermost_operators(recording.function_events):
         if _QUANTIZED.match(event.name):
             yield event.name, "float" if "fp16" in event.name else "int8"  # Half-precision weights are widened.
-        elif event.input_dtypes and event.input_dtypes[0] not in ("", "Scalar", "ScalarList", "TensorList"):
-            yield event.name, _PROFILED_TYPES.get(event.input_dtypes[0], event.input_dtypes[0])
-
-
-def _computing(event: Any) -> Any:
-    """Under autocast, an operator is called with fp32, and calls itself or another with the lower type."""
-    inner = (child for child in event.cpu_children if precision.is_multiply_add(child.name) and child.input_dtypes)
-    deeper = None if _QUANTIZED.match(event.name) else next((child for child in inner if child.input_dtypes[0]), None)
-    return _computing(deeper) if deeper and precision.is_multiply_add(event.name) else event
+        elif (element := first_types.get(computing(event).id)) is not None:
+            yield event.name, _PROFILED_TYPES.get(element, element)
 
 
 def profile(torch: Any, run: Callable[[], Any], runs: int, device: Any) -> list[Kernel]:

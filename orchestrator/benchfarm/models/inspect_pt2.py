@@ -26,7 +26,7 @@ def inspect(path: Path) -> ModelInfo:
     with zipfile.ZipFile(path) as archive:
         names = {name.partition("/")[2]: name for name in archive.namelist()}
         if "models/model.json" not in names:
-            raise ValueError("it holds no exported program; save one with torch.export.save of torch 2.9 or newer")
+            raise ValueError("it holds no exported program; save one with torch.export.save of a current torch")
         program = json.loads(archive.read(names["models/model.json"]))
     module = program["graph_module"]
     tensors = module["graph"]["tensor_values"]
