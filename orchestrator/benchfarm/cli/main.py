@@ -1,5 +1,6 @@
 """The entry point, and the exit statuses."""
 
+import gc
 import io
 import os
 import signal
@@ -44,6 +45,8 @@ def main() -> None:
     # SIGINT too: a shell starts background jobs with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    # A large run is millions of objects with no cycles, which the collector would walk again and again.
+    gc.set_threshold(200_000, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Results are UTF-8 in any locale.
     try:

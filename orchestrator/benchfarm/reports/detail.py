@@ -17,9 +17,9 @@ def describe(result: Result) -> str:
         fields["validity"]["reasons"] = "\n".join(result.validity.reasons)
     lines = []
     for name, value in fields.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             lines += [name, *(_line(f"  {key}", inner) for key, inner in value.items() if inner not in ({}, [], ""))]
-        elif value != []:
+        elif value not in ([], {}):
             lines.append(_line(name, value))
     sections = [printable("\n".join(lines)) + "\n"]
     sections += [f"{name}\n{_table(entries).plain()}" for name, entries in tables.items() if entries]
@@ -28,8 +28,20 @@ def describe(result: Result) -> str:
 
 def _table(entries: list[dict[str, Any]]) -> Table:
     samples = {key: value for entry in entries for key, value in entry.items()}
-    rows = [[str(entry[key]) if key == "shape" else _text(entry.get(key)) for key in samples] for entry in entries]
+    rows = [[_cell(key, entry.get(key)) for key in samples] for entry in entries]
     return Table(list(samples), rows, numeric=[key for key, value in samples.items() if isinstance(value, int | float)])
+
+
+def _cell(key: str, value: Any) -> str:
+    if key == "cosine" and value is not None:
+        return f"{value:.6f}"  # Three digits would round a fault up to 1.
+    return (
+        str(value)
+        if key == "shape"
+        else f"{value:.3g}"
+        if key.endswith("error") and value is not None
+        else _text(value)
+    )
 
 
 def _operator_totals(result: Result) -> list[str]:

@@ -1,12 +1,14 @@
 """Progress on standard error. It is drawn when something happens, never by a timer beside a measurement."""
 
 import sys
+import time
 
 from benchfarm.reports.text import number, one_line
 from benchfarm.spec.events import Observer
 from benchfarm.spec.result import Result
 
 _BAR_CELLS = 20
+_SILENCE_S = 30  # Jobs that take turns all finish late, and CI systems end a step that says nothing.
 
 
 class PlainProgress(Observer):
@@ -14,6 +16,7 @@ class PlainProgress(Observer):
 
     def __init__(self) -> None:
         self._told: set[str] = set()
+        self._printed_s = time.monotonic()
 
     def started(self, run_id: str) -> None:
         super().started(run_id)
@@ -27,6 +30,8 @@ class PlainProgress(Observer):
     def working(self, activity: str, finished_jobs: int, total_jobs: int) -> None:
         if activity.startswith("waiting for"):
             self.notice(activity)
+        elif time.monotonic() - self._printed_s > _SILENCE_S:
+            self._print(f"[{finished_jobs}/{total_jobs}] {activity}")
 
     def finished(self, result: Result, finished_jobs: int, total_jobs: int) -> None:
         outcome = f"{number(result.latency_ms.median)} ms" if result.latency_ms else result.error and result.error.kind
@@ -36,6 +41,7 @@ class PlainProgress(Observer):
         pass
 
     def _print(self, line: str) -> None:
+        self._printed_s = time.monotonic()
         print(one_line(line), file=sys.stderr, flush=True)
 
 
