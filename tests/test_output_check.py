@@ -182,6 +182,12 @@ def test_a_wrong_scale_is_a_fault_even_in_int8():
     assert not faults([[values + 0.01]], [[values]], "int8")
 
 
+def test_int8_may_shift_probability_between_close_classes_but_not_change_a_clear_answer():
+    assert not faults([[[0.62, 0.37, 0.01]]], [[[0.41, 0.58, 0.01]]], "int8")
+    assert faults([[[0.62, 0.37, 0.01]]], [[[0.41, 0.58, 0.01]]], "fp16")
+    assert faults([[[0.9, 0.09, 0.01]]], [[[0.09, 0.9, 0.01]]], "int8")
+
+
 def test_indices_may_differ_by_ties_and_not_otherwise():
     scores = np.float32([0.5, 0.5, 0.1])
 

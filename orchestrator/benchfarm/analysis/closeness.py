@@ -1,5 +1,6 @@
 """Whether two arrays agree as well as their precision allows."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +76,20 @@ def compare(
     close = np.linalg.norm(errors) <= tolerance.rms * np.linalg.norm(theirs)
     if peak_error <= tolerance.floor or (close and peak_error <= tolerance.peak * np.abs(theirs).max()):
         return None
+    # Softmax turns one rounding step between two close scores into a large change of both.
+    if tolerance.rms > _FP32.rms and _moved_probability(pairs) <= 2 * tolerance.rms:
+        return None
     return f"differs from the reference by more than rounding {figures}"
+
+
+def _moved_probability(pairs: list[tuple[Array, Array]]) -> float:
+    """The mean total variation distance, or infinity unless both sides hold probabilities along their last axis."""
+    for array in (array for pair in pairs for array in pair):
+        if array.ndim == 0 or not (
+            np.all(array >= 0) and np.allclose(array.sum(axis=-1, dtype=np.float64), 1, atol=0.1)
+        ):
+            return math.inf
+    return float(np.mean([np.abs(ours - theirs).sum(axis=-1, dtype=np.float64).mean() / 2 for ours, theirs in pairs]))
 
 
 def rows_agree(ours: Array, theirs: Array, tolerance: Tolerance) -> bool:
