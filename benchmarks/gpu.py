@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 import threading
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ def run_round(folder, backend, model_path, images, options, last, accelerator="c
 
 
 def independent(module, images, tf32):
-    """The median in ms and the mean power in W, over the same region: host memory to host memory."""
+    """The eager model's median in ms and mean power in W, over the same region: host memory to host memory."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     timer = Timer("module(images.cuda()).cpu()", globals={"module": module, "images": images})
     timer.blocked_autorange(min_run_time=1.5)
@@ -80,10 +81,9 @@ def main(folder):
     torch.jit.trace(model, images).save(folder / "m.pt")
     torch.export.save(torch.export.export(model, (images,)), folder / "m.pt2")
     torch.set_num_threads(1)
-    for backend, name, tf32 in (("torchscript", "m.pt", False), ("torch", "m.pt2", False), ("torch", "m.pt2", True)):
+    for (backend, name), tf32 in product((("torchscript", "m.pt"), ("torch", "m.pt2")), (False, True)):
         seen, output = run_round(folder, backend, folder / name, images, {"allow_tf32": tf32}, "describe")
-        module = torch.jit.load(folder / name) if name == "m.pt" else torch.export.load(folder / name).module()
-        their_ms, their_w = independent(module.cuda(), images, tf32)
+        their_ms, their_w = independent(model.cuda(), images, tf32)
         actual = seen["describe"].actual
         (gpu,) = (gpu for gpu in seen["execute"].sensors.gpus if gpu.uuid == actual.gpu_uuid)
         mean_w = gpu.energy_j / seen["execute"].sensors.duration_s

@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchfarm_agent.backends import registry
+from benchfarm_agent.backends.base import Settings
+from benchfarm_agent.worker.tensors import Tensor
 from builders import matmul_model, onnx_model, tflite_matmul, tflite_subtraction, torch_models
 from support import by_axis, planted
 
@@ -194,3 +197,25 @@ def test_torch_reports_the_type_that_its_kernels_computed_in(lab, tmp_path):
 
     precisions = {name: result["backend"]["actual"]["precision"] for name, result in results.items()}
     assert precisions == {"lstm8": "int8", "linear8": "int8", "weights16": "fp32", "autocast": "bf16"}
+
+
+def test_a_traced_convolution_does_not_keep_the_tf32_of_its_tracing(tmp_path, monkeypatch):
+    """Only a GPU would compute in TF32, but the flag that reaches the kernel shows on a CPU too."""
+    for name in ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "NVIDIA_TF32_OVERRIDE"):
+        monkeypatch.setenv(name, "0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    images = torch.ones(1, 3, 8, 8)
+    torch.jit.trace(torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1)), images).save(tmp_path / "m.pt")
+
+    def flags(run):
+        with torch.autograd.profiler.profile(record_shapes=True) as recording:
+            run()
+        return [each.concrete_inputs[12] for each in recording.function_events if each.name == "aten::_convolution"]
+
+    with torch.no_grad():
+        backend = registry.load("torchscript")(Settings(1, "cpu", {}))
+        backend.start()
+        backend.load(tmp_path / "m.pt")
+
+        assert flags(lambda: torch.jit.load(tmp_path / "m.pt")(images)) == [True]
+        assert flags(backend.prepare([Tensor.of("input", images.numpy())])) == [False]

@@ -198,6 +198,45 @@ def test_indices_may_differ_by_ties_and_not_otherwise():
     assert faults([[[1, 0, 2]]], [[[0, 1, 2]]])
 
 
+def test_scores_without_ties_excuse_no_index():
+    scores = np.float32([0.6, 0.3, 0.1])
+
+    assert faults([[scores, [2]]] * 3, [[scores, [0]]] * 3, selects=True)
+    assert faults([[np.ones(3), [-777]]], [[np.ones(3), [0]]], selects=True)
+
+
+def test_zeros_are_no_match_for_small_or_sparse_values():
+    mask = np.arange(10_000) % 200 == 0
+    classes = np.where(np.arange(10_000) % 20 == 0, 3, 0)
+
+    assert faults([[np.zeros(21_843, np.float16)]], [[np.full(21_843, 1 / 21_843, np.float16)]], "fp16")
+    assert faults([[np.zeros_like(mask)]], [[mask]])
+    assert faults([[np.zeros_like(classes)]], [[classes]], selects=True)
+    assert not faults([[np.r_[False, mask[1:]]]], [[mask]])
+
+
+def test_scattered_flips_at_a_threshold_pass_and_one_place_that_is_always_wrong_does_not():
+    theirs = np.random.default_rng(0).random((5, 20_000))
+    scattered, persistent = theirs.copy(), theirs.copy()
+    scattered[range(5), range(5)] = 0
+    persistent[:, 7] += 0.5
+
+    def runs(arrays):
+        return [[array] for array in arrays]
+
+    assert not faults(runs(scattered), runs(theirs))
+    assert faults(runs(persistent), runs(theirs))
+
+
+def test_a_random_output_does_not_hide_a_fault_in_another(lab, tmp_path):
+    text = "(float[10] x) => (float[] y, float[] noise) { noise = RandomNormalLike(x) y = Mul(x, factor) }"
+    model, other = (onnx_model(tmp_path / f"{n}.onnx", text, {"factor": np.float32(n)}) for n in (2, 7))
+
+    (result,) = lab.submit({"models": model, "backends": planted("p", model=other)}, status=1)["results"]
+
+    assert result["error"]["message"].startswith('"y" differs')
+
+
 def test_detections_may_come_in_another_order_but_must_be_the_same():
     random = np.random.default_rng(0)
     boxes = random.random((1, 100, 6))

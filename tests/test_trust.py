@@ -9,9 +9,11 @@ import time
 import zlib
 from contextlib import closing
 
+import numpy as np
 import pytest
 
-from benchfarm_agent.rpc.agent_pb2 import Report
+from benchfarm.analysis.modes import sustained
+from benchfarm_agent.rpc.agent_pb2 import Observation, Report
 from builders import scale_model
 from support import QUICK, Farm, by_axis, planted, wait_until
 
@@ -223,6 +225,7 @@ def test_a_model_too_slow_for_its_frame_rate_is_timed_from_each_frames_schedule(
     assert (result["paced"]["miss_rate"], result["fps"]) == (1, None)
     assert result["latency_ms"]["max"] >= 10 * 50 - 9 * 20
     assert "missed deadlines" in topics(result)
+    assert lab.run("results", "--format", "one-csv").stdout.endswith("tiny,p" + "," * 17 + "\n")
 
 
 def test_a_slowdown_partway_through_a_sustained_run(board):
@@ -232,18 +235,41 @@ def test_a_slowdown_partway_through_a_sustained_run(board):
     result = submit_one(board, backend, {"mode": "sustained", "duration_s": 5, "warmup": 0})
 
     runs_ms = [each["ms"] for each in board.json("show", result["job"], "--samples") if each["counted"]]
-    sustained = result["sustained"]
-    assert sustained["throttled_after_s"] == pytest.approx(sum(runs_ms[:30]) / 1000, abs=0.5)
-    assert 2 < sustained["slowdown"] < 4
-    assert [sustained["timeline"][index]["temperature_c"] for index in (0, -1)] == [47.25, 85]
+    found = result["sustained"]
+    assert found["throttled_after_s"] == pytest.approx(sum(runs_ms[:30]) / 1000, abs=0.5)
+    assert 2 < found["slowdown"] < 4
+    assert [found["timeline"][index]["temperature_c"] for index in (0, -1)] == [47.25, 85]
     assert (result["latency_ms"]["trials"], result["validity"]["verdict"], topics(result)) == (1, "noisy", ["slowdown"])
     assert sum(runs_ms) > 4800
 
 
-def test_a_steady_sustained_run_has_no_onset(lab):
-    sustained = submit_one(lab, planted("p", run_ms=100), {"mode": "sustained", "duration_s": 2})["sustained"]
+def test_a_slowdown_that_passes_is_reported_too():
+    segments = [
+        Observation(
+            phase="execute", started_unix_s=second, samples_ns=np.int64([4e6 if 6 <= second < 11 else 1e6]).tobytes()
+        )
+        for second in range(20)
+    ]
 
-    assert (sustained["throttled_after_s"], sustained["slowdown"]) == (None, pytest.approx(1, abs=0.14))
+    found = sustained(Report(observations=segments))
+
+    assert (found.throttled_after_s, found.slowdown) == (6, 4)
+
+
+def test_a_disturbed_profile_is_withheld_and_a_paced_job_gets_no_speed_up(board):
+    paced = submit_one(board, "onnx", {"trials": 1, "mode": "paced", "rate_hz": 5, "runs": 2, "profile": True})
+    dress(board, {f"{COOLER}/cur_state": 1})
+    disturbed = submit_one(board, "onnx", {**QUICK, "profile": True})
+
+    assert (len(paced["ops"]), paced["reference"]["speedup"]) == (1, None)
+    assert (disturbed["ops"], disturbed["reference"]["speedup"]) == (None, None)
+    assert "no profile: the host disturbed every pass" in disturbed["validity"]["reasons"]
+
+
+def test_a_steady_sustained_run_has_no_onset(lab):
+    found = submit_one(lab, planted("p", run_ms=100), {"mode": "sustained", "duration_s": 2})["sustained"]
+
+    assert (found["throttled_after_s"], found["slowdown"]) == (None, pytest.approx(1, abs=0.14))
 
 
 def test_no_reference_or_transfer_overlaps_a_timed_window(farm):

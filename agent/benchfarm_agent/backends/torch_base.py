@@ -31,6 +31,9 @@ class TorchBackend(Backend):
         if not self.settings.trust:
             # Loading an archive otherwise falls back to a full unpickler, which runs the file's code.
             os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        tf32 = self.settings.options.get("allow_tf32", False) and self.settings.accelerator != "cpu"
+        if not tf32:
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Outranks whatever the model itself asks of cuDNN and cuBLAS.
         version = super().start()
         torch = self.runtime
         torch.set_num_threads(self.settings.threads)
@@ -38,10 +41,9 @@ class TorchBackend(Backend):
         self.device = torch.device(self.settings.accelerator)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # Raises the driver's reason where CUDA does not start.
-            # cuDNN uses TF32 for fp32 convolutions unless told not to.
-            tf32 = self.settings.options.get("allow_tf32", False)
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-            torch.backends.cudnn.benchmark = self.settings.options.get("cudnn_benchmark", False)
+        # cuDNN uses TF32 for fp32 convolutions unless told not to.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+        torch.backends.cudnn.benchmark = self.settings.options.get("cudnn_benchmark", False)
         return version
 
     @abstractmethod

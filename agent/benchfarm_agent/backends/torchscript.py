@@ -16,6 +16,7 @@ class TorchScriptBackend(TorchBackend):
     def load(self, model_path: Path) -> None:
         jit = self.runtime.jit
         self._module = jit.load(str(model_path), map_location=self.device).eval()
+        _set_convolution_flags(self._module, self.runtime.backends.cudnn)
         if self.settings.options.get("freeze"):
             self._module = jit.freeze(self._module)
 
@@ -25,6 +26,18 @@ class TorchScriptBackend(TorchBackend):
         return partial(
             self._module.forward, **{each.name: _argument(each.name, each.type, tensors) for each in parameters}
         )
+
+
+def _set_convolution_flags(module: Any, cudnn: Any) -> None:
+    """Tracing makes constants of cuDNN's settings, so a traced module would use TF32 whatever is asked now."""
+    for part in module.modules():
+        for graph in (part._c._get_method(name).graph for name in part._c._method_names()):
+            for node in graph.findAllNodes("aten::_convolution"):
+                for position, value in ((9, cudnn.benchmark), (12, cudnn.allow_tf32)):
+                    if position < node.inputsSize():
+                        constant = graph.insertConstant(value)
+                        constant.node().moveBefore(node)
+                        node.replaceInput(position, constant)
 
 
 def _argument(name: str, kind: Any, tensors: dict[str, Any]) -> Any:

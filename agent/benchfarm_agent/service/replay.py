@@ -31,8 +31,8 @@ def write_replay(round_: Round, cache: ArtifactCache, folder: Path) -> None:
 def replay(folder: Path, pythons: Mapping[str, str], lock: HostLock) -> Report:
     try:
         round_ = Parse((folder / "round.json").read_bytes(), Round())
-    except ParseError as error:
-        raise OSError(f"{folder / 'round.json'} is not a round: {error}") from error
+    except (OSError, ParseError) as error:
+        raise OSError(f"{folder} is not a folder that `farm show JOB --repro` wrote: {error}") from error
     for worker in round_.workers:
         if worker.environment not in pythons:
             raise OSError(f"the job ran in another environment: add --environment {worker.environment}=PYTHON")

@@ -138,17 +138,20 @@ def _add_figures(result: Result, evidence: Evidence, trials: Sequence[Report]) -
 
 def _add_profile(result: Result, evidence: Evidence, positions: list[int]) -> list[Concern]:
     remarks = []
-    for profile in rounds_named(evidence.rounds, "profile"):
-        result.ops = resources.operators(profile) or None
+    for profile in rounds_named(evidence.rounds, "profile")[-1:]:
         if profile.HasField("failure"):
             remarks.append(Concern("trusted", "no profile", profile.failure.message))
+        elif not validity.is_valid(profile, evidence.measure):
+            remarks.append(Concern("trusted", "no profile", "the host disturbed every pass"))
+        else:
+            result.ops = resources.operators(profile) or None
     turns = rounds_named(evidence.rounds, "reference")
     if turns and result.reference and result.latency_ms:
         paired = [turns[position] for position in positions if position < len(turns)]
         usable = [turn for turn in paired if not turn.HasField("failure") and validity.is_valid(turn, evidence.measure)]
         if usable:
             result.reference.latency_ms = summarize([timed_ms(turn) for turn in usable])
-            result.reference.speedup = result.fps and result.reference.latency_ms.median / result.latency_ms.median
+            result.reference.speedup = result.reference.latency_ms.median / result.latency_ms.median
         else:
             remarks.append(Concern("trusted", "no speed-up", "every trial of the reference failed or was disturbed"))
     return remarks

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from benchfarm.analysis.observations import observed, present, samples_ms, timed_ms
 from benchfarm.spec.result import Moment, Paced, Sustained
@@ -35,12 +36,13 @@ def sustained(trial: Report) -> Sustained:
     medians_ms = np.array([moment.median_ms for moment in timeline])
     # A board may throttle within seconds of an hour's run, so the start is its first few segments however long it is.
     start_ms = float(np.median(medians_ms[:3]))
-    slowdown = float(np.median(medians_ms[-max(3, len(timeline) // 5) :])) / start_ms
+    # The slowest stretch, not the last: a board may throttle and recover.
+    stretches_ms = np.median(sliding_window_view(medians_ms, max(3, len(timeline) // 10)), axis=1)
+    slowdown = float(stretches_ms.max()) / start_ms
     onsets_s = [_first_flag_s(timeline)]
     if slowdown > LASTING_SLOWDOWN:
-        # The split that puts the most fast segments before it, and the most slow ones after it.
-        is_slow = medians_ms > start_ms * LASTING_SLOWDOWN
-        onsets_s.append(timeline[int(np.argmin(np.cumsum([0, *np.where(is_slow, 1, -1)[:-1]])))].at_s)
+        first = int(np.argmax(stretches_ms > start_ms * LASTING_SLOWDOWN))
+        onsets_s.append(next(each.at_s for each in timeline[first:] if each.median_ms > start_ms * LASTING_SLOWDOWN))
     onset_s = min((each for each in onsets_s if each is not None), default=None)
     return Sustained(throttled_after_s=onset_s, slowdown=slowdown, timeline=timeline)
 

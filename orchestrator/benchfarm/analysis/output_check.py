@@ -1,18 +1,16 @@
 """Comparing a job's outputs with the reference's, on the same inputs."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchfarm.analysis.closeness import Array, Tolerance, compare, rows_agree, tolerance_for
+from benchfarm.analysis.closeness import Array, Finding, Pairs, compare, tolerance_for
+from benchfarm.analysis.selections import indices_agree, rows_agree, shows_ties
 from benchfarm.spec.measure import CheckLimits
 from benchfarm.spec.result import OutputFacts
 from benchfarm_agent.rpc.agent_pb2 import Census
 from benchfarm_agent.worker.tensors import Tensor
-
-_MIN_RANDOM_SIZE = 32  # Fewer random values may repeat by chance.
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,10 @@ class Check:
     draws: int = 0
     faults: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+
+    def add(self, output: str, finding: Finding | None) -> None:
+        if finding:
+            (self.faults if finding.is_fault else self.caveats).append(f'"{output}" {finding.text}')
 
 
 def unchecked(answers: Answers) -> Check:
@@ -50,32 +52,30 @@ def check_outputs(
             return check
     again = {tensor.name: tensor for tensor in reference.later.get(timed_sha256, ())}
     matched = [{ours.name: (ours, theirs) for ours, theirs in _match(*run)} for run in runs]
-    discrete: list[tuple[str, list[tuple[Array, Array]]]] = []
-    vouched = False
+    excuses_ties = census.selects and limits == CheckLimits()
+    indices: dict[str, tuple[Pairs, Finding]] = {}
+    ties = []  # For each float output that agrees: whether it shows any.
     for facts in check.outputs:
         ours, theirs = matched[0][facts.name]
         if _is_random(theirs, again.get(theirs.name), census):
-            check.caveats.append(f'"{facts.name}" differs from run to run in the reference too')
-            if not census.selects and _values(ours).shape != _values(theirs).shape:
-                check.faults.append(f'"{facts.name}" has the shape {facts.shape}, not {list(theirs.array.shape)}')
+            check.add(facts.name, _compare_random(_values(ours), _values(theirs), census))
             continue
         pairs = [(_values(a), _values(b)) for a, b in (run[facts.name] for run in matched if facts.name in run)]
         tolerance = tolerance_for([*precisions, ours.dtype, theirs.dtype], ours.quantization or theirs.quantization)
-        fault = compare(pairs, facts, tolerance, limits)
-        is_real = pairs[0][1].dtype.kind in "fc"
-        if fault is None:
-            vouched |= is_real and facts.max_abs_error is not None
-            if facts.max_abs_error is None and is_real:
-                check.caveats.append(f'"{facts.name}" holds no finite value')
-        elif census.selects and not is_real:
-            discrete.append((facts.name, pairs))
-        elif census.selects and limits == CheckLimits() and _same_selection(pairs, tolerance):
-            vouched = True
-            check.caveats.append(f'"{facts.name}" selects nearly the same rows, in another order')
-        else:
-            check.faults.append(f'"{facts.name}" {fault}')
-    for name, pairs in discrete:
-        _judge_indices(check, name, pairs, vouched)
+        finding, kind = compare(pairs, facts, tolerance, limits), pairs[0][1].dtype.kind
+        if finding and finding.is_fault and excuses_ties:
+            if kind in "biu":
+                indices[facts.name] = (pairs, finding)
+                continue
+            if kind == "f" and all(rows_agree(a, b, tolerance) for a, b in pairs):
+                finding = Finding("selects nearly the same rows, in another order", is_fault=False)
+                ties.append(True)
+        elif finding is None and kind == "f" and excuses_ties:
+            ties.append(shows_ties(pairs[0][1], tolerance))
+        check.add(facts.name, finding)
+    for name, (pairs, finding) in indices.items():
+        agrees = indices_agree(pairs, scores_tie=any(ties), scores_agree=bool(ties))
+        check.add(name, Finding("differs in a way that ties can explain", is_fault=False) if agrees else finding)
     return check
 
 
@@ -103,29 +103,23 @@ def _match(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[tuple[Tenso
 
 
 def _is_random(first: Tensor, again: Tensor | None, census: Census) -> bool:
-    if again is None or (census.is_random and first.array.size < _MIN_RANDOM_SIZE):
+    if again is None:
         return census.is_random
-    repeats = first.array.shape == again.array.shape and first.array.tobytes() == again.array.tobytes()
-    return not repeats and (census.is_random or not census.is_stateful)
+    if first.array.shape != again.array.shape or first.array.tobytes() != again.array.tobytes():
+        return census.is_random or not census.is_stateful
+    # A few coin flips or drawn classes may repeat by chance. Several distinct floats do not.
+    is_telling = first.array.size >= 32 or (first.array.dtype.kind == "f" and len(np.unique(first.array)) >= 8)
+    return census.is_random and not is_telling
 
 
-def _same_selection(pairs: list[tuple[Array, Array]], tolerance: Tolerance) -> bool:
-    return all(rows_agree(ours, theirs, tolerance) for ours, theirs in pairs)
-
-
-def _judge_indices(check: Check, name: str, pairs: list[tuple[Array, Array]], vouched: bool) -> None:
-    """Ties may be broken either way, so an index that differs proves little."""
-    sizes = sum(max(ours.size, theirs.size) for ours, theirs in pairs)
-    shared = sum(_shared_count(ours, theirs) for ours, theirs in pairs)
-    # If no input moves the reference's choice, it is probably a tie among equal values.
-    constant = all(np.array_equal(theirs, pairs[0][1]) for _, theirs in pairs)
-    if vouched or constant or shared >= math.ceil(sizes / 2):
-        check.caveats.append(f'"{name}" differs in a way that ties can explain')
-    else:
-        check.faults.append(f'"{name}" agrees with the reference in only {shared} of {sizes} values')
-
-
-def _shared_count(ours: Array, theirs: Array) -> int:
-    if ours.shape == theirs.shape and (ours.ndim < 2 or ours.size > 4096 or len(np.unique(theirs)) < theirs.size):
-        return int(np.sum(ours == theirs))  # A map of classes: each place counts.
-    return int(np.isin(ours, theirs).sum())  # A choice of distinct indices: their order does not.
+def _compare_random(ours: Array, theirs: Array, census: Census) -> Finding:
+    if ours.shape != theirs.shape and not census.selects:
+        return Finding(f"has the shape {list(ours.shape)}, and the reference's is {list(theirs.shape)}")
+    if (
+        ours.dtype.kind == theirs.dtype.kind == "f"
+        and ours.size
+        and np.isnan(ours).all()
+        and not np.isnan(theirs).any()
+    ):
+        return Finding("is all NaN, and the reference's has none")
+    return Finding("may differ from run to run in the reference too", is_fault=False)

@@ -61,7 +61,7 @@ def power(trials: Sequence[Report], accelerator: str | None, gpu_uuid: str) -> P
 
 
 def host_state(trials: Sequence[Report]) -> Sensors:
-    timed = [each.sensors for each in observed(trials, "execute")]
+    timed = [each.sensors for each in _timed_steps(trials)]
     covering = [each.sensors for trial in trials for each in covering_steps(trial)]
     duration_s = sum(each.duration_s for each in covering)
     others_s, steal_s = present(covering, "others_cpu_s"), present(covering, "steal_s")
@@ -78,7 +78,7 @@ def host_state(trials: Sequence[Report]) -> Sensors:
 
 def covering_steps(trial: Report) -> list[Observation]:
     """The timed steps, and as many before them as it takes for CPU time to be measurable."""
-    steps = observed([trial], "execute")
+    steps = _timed_steps([trial])
     for phase in ("warmup", "first_run", "prepare", "load", "start"):
         if sum(each.sensors.duration_s for each in steps) < MIN_CPU_WINDOW_S:
             steps += observed([trial], phase)
@@ -98,6 +98,10 @@ def operators(profile: Report) -> list[Operator]:
         for each in observed([profile], "profile")
         for kernel in each.kernels
     ]
+
+
+def _timed_steps(reports: Sequence[Report]) -> list[Observation]:
+    return observed(reports, "execute") + observed(reports, "profile")
 
 
 def _gpu_readings(steps: Sequence[Observation], uuid: str) -> list[GpuReading]:

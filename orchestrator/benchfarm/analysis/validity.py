@@ -19,7 +19,6 @@ _STARVED_SHARE = 0.1
 _STEAL_SHARES = (0.03, 0.1)  # Noisy, and invalid.
 _DRIFT = 0.1
 _WIDE_INTERVAL = 0.1
-_MISS_RATE = 0.01
 
 Verdict = Literal["trusted", "noisy", "invalid"]
 _ORDER: list[Verdict] = ["trusted", "noisy", "invalid"]
@@ -74,6 +73,16 @@ def has_enough(trials: Sequence[Report], measure: Measure) -> bool:
     return valid >= measure.trials or len(trials) >= measure.trials + min(measure.trials, MAX_EXTRA_TRIALS)
 
 
+def needs_profile(profiles: Sequence[Report], measure: Measure) -> bool:
+    if not profiles:
+        return measure.profile
+    return (
+        len(profiles) <= MAX_EXTRA_TRIALS
+        and not profiles[-1].HasField("failure")
+        and not is_valid(profiles[-1], measure)
+    )
+
+
 def counted(trials: Sequence[Report], measure: Measure) -> list[int]:
     """The positions of the trials that make the result: the valid ones, filled up with the latest others."""
     preferred = sorted(range(len(trials)), key=lambda index: (not is_valid(trials[index], measure), -index))
@@ -103,10 +112,11 @@ def _spread_concerns(result: Result, trials: Sequence[Report], measure: Measure)
         yield Concern("noisy", "one trial", "processes differ from each other, and one cannot show by how much")
     if not all(present(observed(trials, "warmup"), "is_steady")):
         yield Concern("noisy", "warm-up", "it ran out of time before the latency was steady; raise max_time_s")
-    if measure.mode == "burst":
+    if measure.mode != "paced":
         # The median over trials, since one disturbed trial is what the interval is for.
         drift = float(np.median([_drift(trial) for trial in trials]))
-        if abs(drift) > _DRIFT:
+        # A sustained run has its own, finer word for getting slower.
+        if drift < -_DRIFT or (drift > _DRIFT and not (result.sustained and result.sustained.throttled_after_s)):
             direction = "slower" if drift > 0 else "faster"
             yield Concern("noisy", "drift", f"the last timed runs were {abs(drift):.0%} {direction} than the first")
 
@@ -118,12 +128,9 @@ def _drift(trial: Report) -> float:
 
 
 def _mode_concerns(result: Result) -> Iterator[Concern]:
-    if result.paced and result.paced.miss_rate > _MISS_RATE:
+    if result.paced and result.paced.has_backlog:
         detail = f"{result.paced.miss_rate:.0%} of the frames were late for {result.paced.rate_hz:g} Hz"
         yield Concern("noisy", "missed deadlines", f"{detail}, so the latency includes a backlog")
-    if result.sustained and (slowdown := result.sustained.slowdown):
-        if slowdown > LASTING_SLOWDOWN:
-            onset = f"from {result.sustained.throttled_after_s:.1f} s on"
-            yield Concern("noisy", "slowdown", f"it got slower {onset}, and ended at {slowdown:.2f} times the latency")
-        elif slowdown < 1 / LASTING_SLOWDOWN:
-            yield Concern("noisy", "drift", f"it ended {1 - slowdown:.0%} faster than it began")
+    if result.sustained and (slowdown := result.sustained.slowdown) and slowdown > LASTING_SLOWDOWN:
+        onset = f"from {result.sustained.throttled_after_s:.1f} s on"
+        yield Concern("noisy", "slowdown", f"it got slower {onset}, up to {slowdown:.2f} times its first latency")

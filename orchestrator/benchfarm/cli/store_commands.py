@@ -32,8 +32,12 @@ def results(run: o.RunArgument = None, format_: o.FormatOption = o.Format.table,
 def show(
     job: o.JobArgument,
     samples: Annotated[bool, typer.Option("--samples", help="Print every warm-up and timed run instead.")] = False,
-    repro: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the job for `farm-agent run`.")] = None,
-    tensors: Annotated[Path | None, typer.Option(metavar="DIR", help="Write inputs.npz and outputs.npz.")] = None,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Write the job for `farm-agent run`.")
+    ] = None,
+    tensors: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Write inputs.npz and outputs.npz.")
+    ] = None,
     format_: o.FormatOption = o.Format.table,
     save: o.SaveOption = None,
 ) -> None:
@@ -49,8 +53,10 @@ def show(
 
         if tensors:
             exports.export_tensors(result, tensors)
+            print(f"wrote the tensors to {tensors}", file=sys.stderr)
         if repro:
             exports.export_repro(document.run.id, result, repro)
+            print(f"wrote {repro}: copy it to a device, and run it there with `farm-agent run DIR`", file=sys.stderr)
     if samples:
         from benchfarm.reports.samples import samples as list_samples
 

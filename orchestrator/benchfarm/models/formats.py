@@ -4,7 +4,7 @@ import zipfile
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 
-from benchfarm.spec.model import ModelInfo
+from benchfarm.spec.model import ModelInfo, NotAModel
 from benchfarm.spec.result import JobError
 
 _BY_SUFFIX = {".onnx": "onnx", ".tflite": "tflite", ".pt2": "pt2", ".torchscript": "torchscript", ".pt": "torchscript"}
@@ -24,10 +24,11 @@ def inspect(path: Path, name: str, format_: str) -> ModelInfo:
     reader = import_module(f"benchfarm.models.inspect_{format_}")
     try:
         if _by_content(path) is None:
-            raise ValueError(_what_it_is(path))
+            raise NotAModel(_what_it_is(path))
         info: ModelInfo = reader.inspect(path)
     except Exception as error:  # Damaged bytes can fail in any way, deep in a parser.
-        message = f"{name} is not a whole {_TITLES[format_]} model: {error or type(error).__name__}"
+        cause = error if isinstance(error, NotAModel) else "it is cut short or damaged"
+        message = f"{name} is not a whole {_TITLES[format_]} model: {cause}"
         return ModelInfo(format_, error=JobError(kind="model", phase="load", message=message))
     return info
 

@@ -8,7 +8,7 @@ from typing import Any
 from benchfarm.models.dataflow import Dataflow
 from benchfarm.models.naming import dimension_name
 from benchfarm.models.onnx_schema import onnx_schema
-from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, Use
+from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, NotAModel, Use
 
 _MOVES = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Split", "Expand"}
 _MOVES |= {"Tile", "Gather", "DequantizeLinear", "QuantizeLinear"}
@@ -29,7 +29,7 @@ Shapes = dict[str, list[Dimension] | None]
 def inspect(path: Path) -> ModelInfo:
     model = onnx_schema().ModelProto.FromString(path.read_bytes())
     if not model.HasField("graph"):
-        raise ValueError("it holds no graph")
+        raise NotAModel("it holds no graph")
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
     constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}

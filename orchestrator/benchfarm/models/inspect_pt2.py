@@ -9,7 +9,7 @@ from typing import Any
 
 from benchfarm.models.dataflow import Dataflow
 from benchfarm.models.naming import dimension_name
-from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, Use
+from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, NotAModel, Use
 
 # ScalarType in torch/_export/serde/schema.py.
 _DTYPES = {
@@ -26,7 +26,7 @@ def inspect(path: Path) -> ModelInfo:
     with zipfile.ZipFile(path) as archive:
         names = {name.partition("/")[2]: name for name in archive.namelist()}
         if "models/model.json" not in names:
-            raise ValueError("it holds no exported program; save one with torch.export.save of a current torch")
+            raise NotAModel("it holds no exported program; save one with torch.export.save of a current torch")
         program = json.loads(archive.read(names["models/model.json"]))
     module = program["graph_module"]
     tensors = module["graph"]["tensor_values"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, Use
+from benchfarm.spec.model import Dimension, InputInfo, ModelInfo, NotAModel, Use
 from benchfarm_agent.worker.tensors import flatten
 
 _DTYPES = {
@@ -103,7 +103,7 @@ def _parameters(source: str, class_name: str) -> list[InputInfo]:
     body = re.search(rf"^class {re.escape(class_name)}\(.*?(?=^class |\Z)", source, re.MULTILINE | re.DOTALL)
     header = body and re.search(r"def forward\(.*?\) -> ", body[0], re.DOTALL)
     if not header:
-        raise ValueError("its module has no forward method")
+        raise NotAModel("its module has no forward method")
     function: Any = ast.parse(header[0] + "None: pass").body[0]
     parameters = function.args.args[1:]
     inputs = []

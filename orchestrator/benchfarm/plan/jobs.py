@@ -58,6 +58,8 @@ def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_
     if total > MAX_JOBS:
         raise too_many_jobs(total)
 
+    # In the other modes the latency holds more than the inference, and a ratio would mislead.
+    times_reference = sweep.measure.profile and sweep.measure.mode == "burst"
     expansion = Expansion({device.name: device_facts(device) for device in devices})
     for model, own in zip(models, pairings, strict=True):
         placed = [each for pairing in own for each in _place(model, pairing, sweep.measure)]
@@ -71,7 +73,7 @@ def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_
         for shaped in expand_model(model, read_file):
             shaped.variant.reference = place
             for each in placed:
-                timed_reference = references[each.device] if sweep.measure.profile else None
+                timed_reference = references[each.device] if times_reference else None
                 expansion.jobs.append(_job(model, shaped, len(expansion.variants), each, timed_reference))
             expansion.variants.append(shaped.variant)
     return expansion

@@ -129,7 +129,7 @@ def pin(device: Device, cpus: str) -> tuple[list[int], int]:
         chosen = little if cpus == "little" else [cpu for cpu in usable if cpu not in little]
     else:
         spans = [[int(end) for end in span.split("-")] for span in cpus.split(",")]
-        chosen = sorted({cpu for span in spans for cpu in range(min(span), max(span) + 1)})
+        chosen = sorted({cpu for span in spans for cpu in range(span[0], span[-1] + 1)})
     if not chosen or not usable.keys() >= set(chosen):
         raise Unsupported(f'device "{device.name}" lacks the CPUs {cpus}; it has {", ".join(map(str, usable))}')
     return chosen, min(len({usable[cpu].core for cpu in chosen}), device.capabilities.hardware.cores)

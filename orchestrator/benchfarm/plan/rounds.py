@@ -61,16 +61,11 @@ def reference_steps(measure: Measure, draws: Sequence[str]) -> list[Step]:
     return [*opening, *_inferring(measure, draws), _last("census", measure)]
 
 
-def reference_timing(measure: Measure) -> Measure:
-    """The reference is timed as the job is, but in a burst: it is slower, and may not hold the job's frame rate."""
-    return measure.model_copy(update={"mode": "burst", "rate_hz": None, "duration_s": None})
-
-
-def profile_steps(measure: Measure, median_ms: float) -> list[Step]:
-    runs = max(PROFILE_RUNS[0], min(PROFILE_RUNS[1], int(PROFILE_TIME_S * 1000 / median_ms)))
+def profile_steps(measure: Measure, run_ms: float) -> list[Step]:
+    runs = max(PROFILE_RUNS[0], min(PROFILE_RUNS[1], int(PROFILE_TIME_S * 1000 / run_ms)))
     profile = _last("profile", measure)
     profile.repeat.max_runs = runs
-    profile.timeout_s += 10 * runs * median_ms / 1000
+    profile.timeout_s += 10 * runs * run_ms / 1000
     return [*_opening(measure, keep_outputs=False), profile]
 
 

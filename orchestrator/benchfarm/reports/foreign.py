@@ -36,6 +36,8 @@ def _speed(result: Result) -> str:
     latency = result.latency_ms
     if latency is None:
         return result.status
+    if result.paced and result.paced.has_backlog:
+        return f"late for {result.paced.rate_hz:g} Hz"
     text = number(latency.clipped_mean)
     if latency.clipped_std is not None:
         text += f" ± {latency.clipped_std:.{len(text.partition('.')[2])}f}"
@@ -72,7 +74,7 @@ def _backend_title(result: Result) -> str:
 
 
 def one_csv(document: RunDocument) -> str:
-    """Samsung ONE's report, in ms and kB. It has no column for trust, so an invalid result has no figures."""
+    """Samsung ONE's report, in ms and kB. It has no column for trust, so a misleading result has no figures."""
     header = ["Model", "Backend", "ModelLoad_Time", "Prepare_Time"]
     header += [f"Execute_Time_{name}" for name in ("Min", "Max", "Mean")]
     header += [f"{phase}_{kind}" for kind in _ONE_MEMORY for phase in (*_ONE_PHASES, "Peak")]
@@ -81,7 +83,8 @@ def one_csv(document: RunDocument) -> str:
     for result in document.results:
         row: list[Cell] = [_model_title(result), _backend_title(result) + f" on {result.device.name}" * several_devices]
         latency, phases, memory = result.latency_ms, result.phases_ms, result.memory_mib
-        if latency and phases and memory and not (result.validity and result.validity.verdict == "invalid"):
+        is_invalid = result.validity and result.validity.verdict == "invalid"
+        if latency and phases and memory and not is_invalid and not (result.paced and result.paced.has_backlog):
             row += [phases.load, phases.prepare, latency.min, latency.max, latency.mean]
             for kind in _ONE_MEMORY:
                 sizes_mib = [getattr(getattr(memory, phase), kind.lower()) for phase in _ONE_PHASES.values()]

@@ -35,6 +35,8 @@ class _Execution:
             raise BadInput(
                 f'the running coordinator has no device "{name}"', "Stop it with `farm down`, and try again."
             )
+        if self._plan.measure.cooldown_c is not None and queues:
+            self._tell(f"waiting for {self._plan.measure.cooldown_c:g} °C before each trial, where a device is warmer")
         drains = [asyncio.create_task(self._drain(positions)) for positions in queues.values()]
         try:
             await asyncio.gather(*drains)

@@ -3,12 +3,10 @@
 import asyncio
 from functools import partial
 
-import numpy as np
-
 from benchfarm.analysis.failures import find_error
 from benchfarm.analysis.judge import Evidence, check_job, judge
-from benchfarm.analysis.observations import timed_ms
-from benchfarm.analysis.validity import has_enough
+from benchfarm.analysis.observations import rounds_named, timed_ms
+from benchfarm.analysis.validity import has_enough, needs_profile
 from benchfarm.fleet.agent_client import DeviceFault
 from benchfarm.plan import rounds
 from benchfarm.scheduler.driver import Farm, Tell
@@ -70,13 +68,10 @@ class Turn:
             return True
         if job.timed_reference:
             backend = job.timed_reference.model_copy(update={"cpus": job.backend.cpus})
-            await self._run(
-                f"reference-{len(evidence.trials)}", backend, rounds.trial_steps(rounds.reference_timing(measure))
-            )
-        if is_done and measure.profile:
-            await self._run(
-                "profile-1", job.backend, rounds.profile_steps(measure, float(np.min(timed_ms(evidence.trials[0]))))
-            )
+            await self._run(f"reference-{len(evidence.trials)}", backend, rounds.trial_steps(measure))
+        while is_done and needs_profile(profiles := rounds_named(self._rounds, "profile"), measure):
+            steps = rounds.profile_steps(measure, float(timed_ms(evidence.trials[0]).min()))
+            await self._run(f"profile-{len(profiles) + 1}", job.backend, steps)
         return is_done
 
     def _has_failed(self) -> bool:

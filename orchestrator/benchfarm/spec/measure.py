@@ -67,6 +67,8 @@ class Measure(Section):
         for key, other in (("delay_ms", "rate_hz"), ("runs", "duration_s"), ("min_time_s", "duration_s")):
             if getattr(self, key) and getattr(self, other):
                 raise refusal(f"{key} and {other} contradict each other", "Keep one.", (key,))
+        if self.max_time_s and self.trials * (self.duration_s or 0) > self.max_time_s:
+            raise refusal("trials × duration_s is above max_time_s", "Remove max_time_s.", ("max_time_s",))
         if (self.exact_runs or 0) > MAX_RUNS:
             raise refusal(f"this is more than {MAX_RUNS:,} frames", "Shorten it.", ("duration_s",))
         return self

@@ -11,6 +11,10 @@ from benchfarm.spec.sweep import ModelSpec
 Dimension = int | str  # A size, a name, or arithmetic on names such as "past + 1".
 
 
+class NotAModel(Exception):
+    """Raised by a reader that can say what is wrong with the file."""
+
+
 @dataclass(frozen=True)
 class Use:
     """What the graph does with an input's values."""

@@ -134,6 +134,11 @@ class Paced(Record):
     rate_hz: float
     miss_rate: float
 
+    @property
+    def has_backlog(self) -> bool:
+        """The latency then includes waiting for earlier frames."""
+        return self.miss_rate > 0.01
+
 
 class Moment(Record):
     at_s: float

@@ -38,7 +38,9 @@ def _accelerator(text: str) -> str:
 
 def _cpus(text: str) -> str:
     cpus = text.lower().replace(" ", "")
-    if not re.fullmatch(r"big|little|\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", cpus):
+    if not re.fullmatch(r"big|little|\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", cpus) or any(
+        int(low) > int(high) for low, high in re.findall(r"(\d+)-(\d+)", cpus)
+    ):
         raise refusal(f'"{text}" is not a set of CPUs', 'Write big, little, or numbers such as "4-7" or "0,2".')
     return cpus
 
