@@ -120,7 +120,8 @@ def test_a_tflite_input_answers_to_both_of_its_names(lab):
 def test_minilm_from_the_hub_at_three_lengths(lab):
     overrides = [part for name, value in QUICK.items() for part in ("--set", f"measure.{name}={value}")]
     submit = lab.start("submit", ROOT / "examples/minilm.yaml", "--dry-run")
-    require("cannot download" not in submit.communicate()[1], "the Hugging Face Hub")
+    if "cannot download" in submit.communicate()[1]:
+        pytest.skip("cannot reach the Hugging Face Hub")
 
     results = by_axis(lab.json("submit", ROOT / "examples/minilm.yaml", *overrides), "sequence_length")
 

@@ -1,5 +1,6 @@
 """The store's format."""
 
+import json
 import sqlite3
 from contextlib import closing
 
@@ -7,11 +8,31 @@ import pytest
 
 from benchfarm.store import migrations
 from benchfarm.store.database import Store
+from support import ROOT
 
 
 def version(path):
     with closing(sqlite3.connect(path)) as database:
         return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def holds_all_of(found, stored):
+    if isinstance(stored, dict):
+        return all(holds_all_of(found[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds_all_of, found, stored))
+    return found == stored
+
+
+@pytest.mark.parametrize("format_", range(1, len(migrations.MIGRATIONS) + 1))
+def test_a_store_of_each_format_opens_whole(farm, format_):
+    stored = ROOT / f"tests/stores/format-{format_}"
+    farm.write(stored.with_suffix(".sqlite").read_bytes(), "home/store/farm.sqlite")
+
+    document = farm.json("results", "stored")
+
+    assert holds_all_of(document, json.loads(stored.with_suffix(".json").read_text()))
+    assert len(farm.json("show", document["results"][0]["job"], "--samples")) == 10
 
 
 def test_a_store_from_a_newer_version_is_refused_and_left_alone(farm):

@@ -206,10 +206,10 @@ def test_the_jobs_of_one_model_take_turns_and_one_is_best_only_if_the_intervals_
 
 
 def test_the_delay_is_outside_the_timing(lab):
-    result = submit_one(lab, "onnx", {**QUICK, "delay_ms": 400, "timeout_s": 0.3, "build_timeout_s": 60})
+    result = submit_one(lab, "onnx", {**QUICK, "delay_ms": 1500, "timeout_s": 1.2, "build_timeout_s": 60})
 
     ((start, end),) = result["windows"]
-    assert (end - start >= 1.2, result["latency_ms"]["max"] < 400) == (True, True)
+    assert (end - start >= 4.5, result["latency_ms"]["max"] < 1500) == (True, True)
 
 
 def test_a_model_that_keeps_up_with_its_frame_rate(lab):

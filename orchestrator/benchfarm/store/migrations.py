@@ -27,7 +27,7 @@ def _create(database: sqlite3.Connection) -> None:
     database.execute("CREATE TABLE reference_cache (key TEXT PRIMARY KEY, report_zlib BLOB NOT NULL)")
 
 
-# Append only: a released step never changes. Each needs a store of the format before it in tests/stores.
+# Append only: a released step never changes. Each format has a sample in tests/stores.
 MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_create]
 
 
