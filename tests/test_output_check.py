@@ -9,6 +9,7 @@ import torch
 
 from benchfarm.analysis.output_check import Answers, check_outputs
 from benchfarm.spec.measure import CheckLimits
+from benchfarm.store.database import Store
 from benchfarm_agent.rpc.agent_pb2 import Census
 from benchfarm_agent.worker.tensors import Tensor
 from builders import onnx_model, scale_model
@@ -116,6 +117,22 @@ def test_healthy_oddities_raise_no_alarm(lab, tmp_path):
     # These are their own references. One takes no negative input, and one is checked before its state moves on.
     for name, draws in (("nan", 4), ("half", 4), ("positive", 1), ("stateful", 1)):
         assert (results[name]["outputs"][0]["max_abs_error"], results[name]["reference"]["draws"]) == (0, draws), name
+
+
+def test_huge_outputs_are_checked_on_fewer_draws(lab, tmp_path):
+    text = "(float[1] x) => (float[] y) { y = Expand(x, size) }"
+    path = onnx_model(tmp_path / "m.onnx", text, {"size": np.int64([20_000_000])})
+
+    (result,) = lab.submit({"models": path})["results"]
+
+    assert (result["reference"]["draws"], result["outputs"][0]["max_abs_error"]) == (1, 0)
+    (trial,) = job_rounds(lab, result)
+    assert [each.phase for each in trial.observations if each.outputs_sha256] == ["first_run"]
+
+
+def job_rounds(farm, result):
+    with closing(Store(farm.home / "store/farm.sqlite")) as store:
+        return list(store.rounds(result["job"]).values())
 
 
 def test_with_no_reference_the_errors_are_null_and_the_reasons_say_so(lab, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from benchfarm.analysis.modes import sustained
 from benchfarm_agent.rpc.agent_pb2 import Observation, Report
 from builders import scale_model
-from support import QUICK, Farm, by_axis, planted, wait_until
+from support import QUICK, ROOT, Farm, by_axis, planted, wait_until
 
 ZONE = "sys/class/thermal/thermal_zone0"
 COOLER = "sys/class/thermal/cooling_device0"
@@ -142,6 +142,25 @@ def test_power_is_the_sum_of_the_packages_through_a_wrap_of_their_counters(board
     assert (result["power"]["source"], result["power"]["scope"]) == ("rapl", "chip")
     assert result["power"]["mean_w"] * (end - start) == pytest.approx(6, rel=0.1)
     assert result["power"]["energy_mj_per_run"] == pytest.approx(2000, rel=0.1)
+
+
+def test_power_and_memory_come_from_the_gpu_that_ran_the_model(board):
+    dress(board, {"dev/nvidiactl": ""})
+    board.env["PYTHONPATH"] = str(ROOT / "tests/planted_gpu")
+    backends = [
+        {**planted("long", run_ms=700), "accelerator": ["cuda", "cuda:1", "cuda:2"]},
+        {**planted("short"), "accelerator": "cuda:1"},
+        {**planted("falls back", claim_accelerator="cpu"), "accelerator": "cuda"},
+    ]
+    sweep = {"models": "tiny.onnx", "backends": backends, "measure": {**QUICK, "warmup": 0, "check": False}}
+
+    first, second, absent, short, fallen = board.submit(sweep, "-i", "inventory.yaml", status=1)["results"]
+
+    assert [each["power"]["mean_w"] for each in (first, second)] == pytest.approx([50, 200], rel=0.1)
+    assert second["power"]["energy_mj_per_run"] == pytest.approx(200 * second["latency_ms"]["mean"], rel=0.1)
+    assert [each["memory_mib"]["accelerator"] for each in (first, second)] == [None, 100]
+    assert (short["status"], short["power"], "nvidia" in short["device"]["labels"]) == ("ok", None, True)
+    assert (absent["status"], fallen["error"]["kind"], fallen["latency_ms"]) == ("unsupported", "fallback", None)
 
 
 def test_a_job_waits_for_its_board_to_cool(board):

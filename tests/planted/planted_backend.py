@@ -83,6 +83,10 @@ class PlantedBackend(OnnxRuntimeBackend):
     modules = {"onnxruntime": ("planted-backend",)}
     profile = Backend.profile
 
+    @classmethod
+    def accelerators(cls):
+        return ("cpu", "cuda")
+
     def load(self, model_path):
         self.given = self.settings.options
         self.runs = 0
@@ -128,7 +132,8 @@ class PlantedBackend(OnnxRuntimeBackend):
     def describe(self):
         print(f"ran {self.runs} times")
         threads = self.given.get("claim_threads", self.settings.threads)
-        return Actual(self.given.get("claim_precision", "fp32"), threads, self.given.get("claim_accelerator", "cpu"))
+        accelerator = self.given.get("claim_accelerator", self.settings.accelerator)
+        return Actual(self.given.get("claim_precision", "fp32"), threads, accelerator, f"GPU-{accelerator[5:]}")
 
     def _strike(self):
         if self.runs == self.given.get("at_run", 1) and Path(self.given.get("while_file", "/")).exists():

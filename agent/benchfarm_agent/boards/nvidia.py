@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
+from benchfarm_agent.boards.system_files import find
 from benchfarm_agent.rpc.agent_pb2 import GpuReading
 
 
@@ -44,7 +44,7 @@ def _energies_mj() -> list[int | None]:
 @lru_cache(maxsize=None)
 def _nvml() -> Any:
     # /dev/dxg stands in for the driver's device under WSL.
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+    if not any(find(node) for node in ("dev/nvidiactl", "dev/dxg")):
         return None
     try:
         import pynvml

@@ -417,7 +417,7 @@ class Step(google.protobuf.message.Message):
     REPEAT_FIELD_NUMBER: builtins.int
     KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
     INPUTS_SHA256_FIELD_NUMBER: builtins.int
-    SKIP_AFTER_S_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
     COOLDOWN_C_FIELD_NUMBER: builtins.int
     SEGMENT_S_FIELD_NUMBER: builtins.int
     worker: builtins.int
@@ -432,14 +432,16 @@ class Step(google.protobuf.message.Message):
     """For first_run and infer: return the file "outputs-N", N being the observation's index."""
     inputs_sha256: builtins.str
     """For infer."""
-    skip_after_s: builtins.float
-    """For infer: skip it once first_run and infer steps have taken this long."""
     cooldown_c: builtins.float
     segment_s: builtins.float
     """For execute: observe it in pieces of this length, until repeat.min_time_s has passed. Sensors are read in between."""
     @property
     def repeat(self) -> global___Repeat:
         """For warmup, execute and profile."""
+
+    @property
+    def budget(self) -> global___Budget:
+        """For infer: skip it once the round's first_run and infer steps have used this up."""
 
     def __init__(
         self,
@@ -450,18 +452,33 @@ class Step(google.protobuf.message.Message):
         repeat: global___Repeat | None = ...,
         keep_outputs: builtins.bool = ...,
         inputs_sha256: builtins.str = ...,
-        skip_after_s: builtins.float | None = ...,
+        budget: global___Budget | None = ...,
         cooldown_c: builtins.float = ...,
         segment_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "_skip_after_s", b"_skip_after_s", "repeat", b"repeat", "segment_s", b"segment_s", "skip_after_s", b"skip_after_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "_skip_after_s", b"_skip_after_s", "cooldown_c", b"cooldown_c", "inputs_sha256", b"inputs_sha256", "keep_outputs", b"keep_outputs", "phase", b"phase", "repeat", b"repeat", "segment_s", b"segment_s", "skip_after_s", b"skip_after_s", "timeout_s", b"timeout_s", "worker", b"worker"]) -> None: ...
-    @typing.overload
+    def HasField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "budget", b"budget", "repeat", b"repeat", "segment_s", b"segment_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_segment_s", b"_segment_s", "budget", b"budget", "cooldown_c", b"cooldown_c", "inputs_sha256", b"inputs_sha256", "keep_outputs", b"keep_outputs", "phase", b"phase", "repeat", b"repeat", "segment_s", b"segment_s", "timeout_s", b"timeout_s", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_segment_s", b"_segment_s"]) -> typing.Literal["segment_s"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_skip_after_s", b"_skip_after_s"]) -> typing.Literal["skip_after_s"] | None: ...
 
 global___Step = Step
+
+@typing.final
+class Budget(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_S_FIELD_NUMBER: builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: builtins.int
+    time_s: builtins.float
+    output_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        time_s: builtins.float = ...,
+        output_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["output_bytes", b"output_bytes", "time_s", b"time_s"]) -> None: ...
+
+global___Budget = Budget
 
 @typing.final
 class Repeat(google.protobuf.message.Message):

@@ -13,7 +13,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from benchfarm_agent.boards import sensors
 from benchfarm_agent.boards.identity import identify
-from benchfarm_agent.rpc.agent_pb2 import Failure, Observation, Report, Round, Step
+from benchfarm_agent.rpc.agent_pb2 import Budget, Failure, Observation, Report, Round, Step
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.descendants import kill_descendants
 from benchfarm_agent.service.worker_process import WorkerFailure, WorkerProcess
@@ -83,7 +83,7 @@ class RoundRunner:
             self._cool_down(step)
         elif step.HasField("segment_s"):
             self._take_segments(step, report)
-        elif not step.HasField("skip_after_s") or _inference_s(report) < step.skip_after_s:
+        elif not (step.HasField("budget") and _is_spent(step.budget, report, results)):
             arguments = self._arguments(step)
             if step.keep_outputs:
                 arguments["outputs_path"] = str(results / f"outputs-{len(report.observations)}")
@@ -136,5 +136,7 @@ def needed_files(round_: Round) -> set[str]:
     return digests | {step.inputs_sha256 for step in round_.steps if step.inputs_sha256}
 
 
-def _inference_s(report: Report) -> float:
-    return sum(each.duration_ns for each in report.observations if each.phase in ("first_run", "infer")) / 1e9
+def _is_spent(budget: Budget, report: Report, results: Path) -> bool:
+    time_s = sum(each.duration_ns for each in report.observations if each.phase in ("first_run", "infer")) / 1e9
+    output_bytes = sum(path.stat().st_size for path in results.glob("outputs-*"))
+    return time_s >= budget.time_s or output_bytes >= budget.output_bytes

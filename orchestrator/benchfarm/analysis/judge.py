@@ -67,16 +67,13 @@ def check_job(evidence: Evidence) -> Check:
     if not (measure.check and evidence.reference and observed([evidence.reference], "first_run")):
         return unchecked(answers)
     actual = observed([first_trial], "describe")[0].actual
+    input_types = [feed.dtype for feed in evidence.variant.feeds if "float" in feed.dtype]
     return check_outputs(
         answers,
         _answers(evidence.reference, evidence),
         str(evidence.planned.inputs_sha256),
         evidence.census,
-        [
-            actual.precision,
-            *actual.operators_by_precision,
-            *(feed.dtype for feed in evidence.variant.feeds if "float" in feed.dtype),
-        ],
+        [actual.precision, *actual.operators_by_precision, *input_types],
         measure.check if isinstance(measure.check, CheckLimits) else CheckLimits(),
     )
 
@@ -169,9 +166,6 @@ def _remarks(evidence: Evidence, check: Check, counted_trials: int) -> list[Conc
     if check.caveats:
         remarks.append(Concern("trusted", "outputs partly checked", "; ".join(check.caveats[:5])))
     if dropped := len(evidence.trials) - counted_trials:
-        remarks.append(
-            Concern(
-                "trusted", "measured again", f"{dropped} of {len(evidence.trials)} trials were disturbed and dropped"
-            )
-        )
+        detail = f"{dropped} of {len(evidence.trials)} trials were disturbed and dropped"
+        remarks.append(Concern("trusted", "measured again", detail))
     return remarks

@@ -8,7 +8,7 @@ from benchfarm.plan.placement import with_index
 from benchfarm.spec.job import Variant
 from benchfarm.spec.measure import MAX_RUNS, Measure
 from benchfarm.spec.result import BackendFacts
-from benchfarm_agent.rpc.agent_pb2 import ModelFile, Repeat, Settings, Step, Worker
+from benchfarm_agent.rpc.agent_pb2 import Budget, ModelFile, Repeat, Settings, Step, Worker
 
 DEFAULT_MAX_TIME_S = 60.0  # For a job.
 # For each trial:
@@ -19,7 +19,7 @@ DEFAULT_MAX_RUNS = 10_000
 WARMUP_SHARE = 0.25  # Of max_time_s, at most.
 
 CHECK_DRAWS = 3
-CHECK_TIME_S = 10.0  # A slow model is checked on fewer draws.
+CHECK_BUDGET = Budget(time_s=10, output_bytes=64 << 20)  # A slow model, or one with huge outputs, gets fewer draws.
 PROFILE_TIME_S = 1.0
 PROFILE_RUNS = (3, 50)
 # Importing a runtime can take this long on a small board, and says nothing about the model.
@@ -81,9 +81,7 @@ def _opening(measure: Measure, keep_outputs: bool) -> list[Step]:
 
 def _inferring(measure: Measure, draws: Sequence[str]) -> list[Step]:
     return [
-        Step(
-            phase="infer", timeout_s=measure.timeout_s, inputs_sha256=draw, keep_outputs=True, skip_after_s=CHECK_TIME_S
-        )
+        Step(phase="infer", timeout_s=measure.timeout_s, inputs_sha256=draw, keep_outputs=True, budget=CHECK_BUDGET)
         for draw in draws
     ]
 

@@ -52,13 +52,11 @@ class Turn:
     async def _advance(self) -> bool:
         job, measure, evidence = self._job, self._plan.measure, self._evidence
         if not evidence.trials:
-            await self._run(
-                "trial-1", job.backend, rounds.first_trial_steps(measure, job.gate_samples, self._prepared.draws)
-            )
+            steps = rounds.first_trial_steps(measure, job.gate_samples, self._prepared.draws)
+            await self._run("trial-1", job.backend, steps)
         elif not self._has_failed() and not has_enough(evidence.trials, measure):
-            await self._run(
-                f"trial-{len(evidence.trials) + 1}", job.backend, rounds.trial_steps(measure, job.gate_samples)
-            )
+            steps = rounds.trial_steps(measure, job.gate_samples)
+            await self._run(f"trial-{len(evidence.trials) + 1}", job.backend, steps)
         if self._has_failed():
             return True
         is_done = has_enough(evidence.trials, measure)
