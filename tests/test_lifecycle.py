@@ -4,6 +4,7 @@ import json
 import signal
 from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
 import pytest
@@ -149,8 +150,10 @@ def test_up_keeps_one_coordinator_until_down(farm):
     assert "farm down" in farm.run("up", "-i", other, status=2).stderr
     assert 'no device "other"' in farm.refusal("models: tiny.onnx", "-i", other)
 
+    scratch = Path(farm.processes("benchfarm-lifeline")[0].cmdline()[-1])
+    assert any(scratch.iterdir())
     farm.run("down")
-    assert farm.processes() == []
+    assert (farm.processes(), scratch.exists()) == ([], False)
     assert "no coordinator" in farm.run("down").stderr
 
 

@@ -47,6 +47,8 @@ class Host:
         self._stopping.set()
         # Every write is durable once it is made, so there is nothing for a polite, slow shutdown to save.
         self._presence.address.unlink(missing_ok=True)
+        # Before the kill too, since Ray may end this process as soon as it sees its raylet die.
+        shutil.rmtree(self._scratch, ignore_errors=True)
         kill_descendants()
         shutil.rmtree(self._scratch, ignore_errors=True)
         fcntl.flock(self._alive_descriptor, fcntl.LOCK_UN)

@@ -35,7 +35,7 @@ def coordinator(home: Home, wanted: HostRecord, notify: Notify) -> Iterator[Host
         record = None
         try:
             with locked(presence.clients, fcntl.LOCK_SH):
-                with locked(presence.starting, fcntl.LOCK_EX):
+                with locked(presence.starting, fcntl.LOCK_EX), _signals_deferred():
                     record = presence.running() or _start(home, presence, wanted, notify)
                 if record.is_lab or (not wanted.is_lab and record.inventory == wanted.inventory):
                     yield record
@@ -52,6 +52,21 @@ def stop(presence: Presence, record: HostRecord) -> None:
         with suppress(ProcessLookupError):
             os.kill(record.pid, signal.SIGTERM)
     _wait_for_exit(record.pid)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """An interrupt in the middle of starting the host would leave a process that we do not know to wait for."""
+    arrived: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda caught, _: arrived.append(caught)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in arrived:
+            signal.raise_signal(caught)
 
 
 def _start(home: Home, presence: Presence, wanted: HostRecord, notify: Notify) -> HostRecord:
