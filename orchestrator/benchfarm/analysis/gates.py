@@ -27,8 +27,7 @@ def _has_field(clause: Clause, result: Result) -> bool:
 
 
 def _passes(require: list[Clause], result: Result) -> bool:
-    invalid = result.validity is not None and result.validity.verdict == "invalid"
-    return result.status == "ok" and not invalid and holds(require, result)
+    return result.status == "ok" and not result.is_invalid and holds(require, result)
 
 
 def never_ran(results: list[Result]) -> list[str]:

@@ -7,7 +7,7 @@ from benchfarm.analysis import modes, resources, validity
 from benchfarm.analysis.batches import ignored_batch, static_batch
 from benchfarm.analysis.devices import with_hardware
 from benchfarm.analysis.failures import actual_setting, find_error
-from benchfarm.analysis.observations import observed, present, rounds_named, timed_ms
+from benchfarm.analysis.observations import observed, optional, rounds_named, timed_ms
 from benchfarm.analysis.output_check import Answers, Check, check_outputs, unchecked
 from benchfarm.analysis.statistics import summarize
 from benchfarm.analysis.validity import Concern
@@ -92,7 +92,7 @@ def _identified(evidence: Evidence) -> Result:
     for described in observed(trials, "describe"):
         result.backend.actual = actual_setting(trials)
         result.backend.operators_by_precision = dict(sorted(described.actual.operators_by_precision.items())) or None
-    layers, params, flops = (next(iter(present([census], name)), None) for name in ("layers", "params", "flops"))
+    layers, params, flops = (optional(census, name) for name in ("layers", "params", "flops"))
     result.model.layers, result.model.params, result.model.gflops = layers, params, flops and flops / 1e9
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchfarm.analysis.observations import observed, present, samples_ms, timed_ms
+from benchfarm.analysis.observations import observed, optional, samples_ms, timed_ms
 from benchfarm.spec.result import Moment, Paced, Sustained
 from benchfarm_agent.rpc.agent_pb2 import Report
 
@@ -24,10 +24,7 @@ def sustained(trial: Report) -> Sustained:
         Moment(
             at_s=each.started_unix_s - segments[0].started_unix_s,
             median_ms=np.median(samples_ms(each)),
-            **{
-                name: next(iter(present([each.sensors], name)), None)
-                for name in ("cpu_mhz", "temperature_c", "throttled")
-            },
+            **{name: optional(each.sensors, name) for name in ("cpu_mhz", "temperature_c", "throttled")},
         )
         for each in segments
     ]

@@ -27,6 +27,10 @@ def timed_ms(trial: Report) -> Samples:
     return samples_ms(*observed([trial], "execute"))
 
 
+def optional(message: Any, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
+
+
 def present(messages: Iterable[Any], field: str) -> list[Any]:
     """The field's values, where it is set."""
     return [getattr(message, field) for message in messages if message.HasField(field)]

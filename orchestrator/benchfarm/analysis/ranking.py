@@ -20,5 +20,4 @@ def best_jobs(results: list[Result]) -> set[str]:
 
 
 def _interval(result: Result) -> list[float] | None:
-    usable = result.latency_ms and result.validity and result.validity.verdict != "invalid"
-    return result.latency_ms.ci95 if usable and result.latency_ms else None
+    return result.latency_ms.ci95 if result.latency_ms and result.validity and not result.is_invalid else None

@@ -83,8 +83,7 @@ def one_csv(document: RunDocument) -> str:
     for result in document.results:
         row: list[Cell] = [_model_title(result), _backend_title(result) + f" on {result.device.name}" * several_devices]
         latency, phases, memory = result.latency_ms, result.phases_ms, result.memory_mib
-        is_invalid = result.validity and result.validity.verdict == "invalid"
-        if latency and phases and memory and not is_invalid and not (result.paced and result.paced.has_backlog):
+        if latency and phases and memory and not result.is_invalid and not (result.paced and result.paced.has_backlog):
             row += [phases.load, phases.prepare, latency.min, latency.max, latency.mean]
             for kind in _ONE_MEMORY:
                 sizes_mib = [getattr(getattr(memory, phase), kind.lower()) for phase in _ONE_PHASES.values()]

@@ -267,6 +267,10 @@ class Result(Record):
     accuracy: Accuracy | None = None
     validity: Validity | None = None
 
+    @property
+    def is_invalid(self) -> bool:
+        return self.validity is not None and self.validity.verdict == "invalid"
+
 
 class GateResult(Record):
     require: str
