@@ -25,6 +25,7 @@ import grpc
 
 _RETURN_WITHIN_S = 30
 _ATTEMPTS = 3
+_PAUSE_S = 1
 
 
 class DeviceFault(Exception):
@@ -62,6 +63,8 @@ class AgentClient:
                 return await self._collect(round_, on_waiting)
             except grpc.aio.AioRpcError as error:
                 reason = error.details()
+                # A call can fail before its channel has noticed, which would then still pass for ready.
+                await asyncio.sleep(_PAUSE_S)
         raise DeviceFault(
             f'the agent of "{self._device}" failed {_ATTEMPTS} times during this job, last with: {reason}'
         )
