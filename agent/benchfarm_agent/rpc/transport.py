@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from benchfarm_agent.files import write_whole
+
 COORDINATOR_NAME = "coordinator.benchfarm"
+_FILES = ("ca.pem", "cert.pem", "key.pem")
 
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Else two servers share one port silently.
@@ -38,7 +41,15 @@ class Credentials:
 
     @classmethod
     def read(cls, folder: Path) -> Credentials:
-        return cls(*((folder / name).read_bytes() for name in ("ca.pem", "cert.pem", "key.pem")))
+        return cls(*((folder / name).read_bytes() for name in _FILES))
+
+    def files(self) -> dict[str, bytes]:
+        return dict(zip(_FILES, astuple(self)))
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name, content in self.files().items():
+            write_whole(folder / name, content)
 
     def for_server(self) -> grpc.ServerCredentials:
         pairs = [(self.key_pem, self.certificate_pem)]

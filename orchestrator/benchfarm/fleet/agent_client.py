@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from benchfarm.fleet.identities import agent_identity
+from benchfarm.fleet.identities import LOCAL_AGENT
 from benchfarm.spec.errors import FarmError
 from benchfarm_agent.rpc import agent_pb2_grpc, artifacts_pb2_grpc
 from benchfarm_agent.rpc.agent_pb2 import Capabilities, DescribeRequest, Report, Round, RoundId
@@ -42,7 +42,7 @@ class AgentClient:
     def __init__(self, device: str, address: str, credentials: Credentials, cache: ArtifactCache) -> None:
         self._device = device
         self._cache = cache
-        options = channel_options(agent_identity(device).name)
+        options = channel_options(LOCAL_AGENT.name)
         self._channel = grpc.aio.secure_channel(address, credentials.for_client(), options)
         self._agent = cast("AgentAsyncStub", agent_pb2_grpc.AgentStub(self._channel))
         self._artifacts = cast("ArtifactsAsyncStub", artifacts_pb2_grpc.ArtifactsStub(self._channel))

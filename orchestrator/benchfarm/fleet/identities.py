@@ -1,10 +1,9 @@
 """Who is who in the farm's certificates."""
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import timedelta
 
-from benchfarm_agent.rpc.transport import COORDINATOR_NAME, Credentials
+from benchfarm_agent.rpc.transport import COORDINATOR_NAME
 
 
 @dataclass(frozen=True)
@@ -12,19 +11,13 @@ class Identity:
     name: str
     serves: bool
     calls: bool
-
-    def folder(self, keys: Path) -> Path:
-        return keys / self.name
-
-    def credentials(self, keys: Path) -> Credentials:
-        return Credentials.read(self.folder(keys))
+    lifetime: timedelta | None = None
 
 
+# These never lapse. Their keys lie beside the authority's, and boards check them against clocks that are years off.
 COORDINATOR = Identity(COORDINATOR_NAME, serves=True, calls=True)
-OWNER = Identity("owner.user.benchfarm", serves=False, calls=True)
+OWNER = Identity("owner.benchfarm", serves=False, calls=True)
+LOCAL_AGENT = Identity("local.benchfarm", serves=True, calls=False)
 
-
-def agent_identity(device: str) -> Identity:
-    """An agent's certificate cannot open a connection, so a stolen board commands nothing."""
-    # Devices may be called anything, and certificates hold only host names.
-    return Identity(f"{hashlib.sha256(device.encode()).hexdigest()[:16]}.agent.benchfarm", serves=True, calls=False)
+LIFETIME = timedelta(days=730)
+RENEW_WITH_LEFT = LIFETIME / 2

@@ -1,12 +1,13 @@
 """The agents of `host: local` devices, which the coordinator's host process starts and keeps running."""
 
+import hashlib
 import logging
 import subprocess
 import sys
 import threading
 
-from benchfarm.fleet.certificates import issue
-from benchfarm.fleet.identities import agent_identity
+from benchfarm.fleet.certificates import kept
+from benchfarm.fleet.identities import LOCAL_AGENT
 from benchfarm.home import Home
 from benchfarm.spec.errors import FarmError
 from benchfarm.spec.inventory import DeviceSpec
@@ -17,13 +18,12 @@ _RESTART_DELAY_S = 0.5
 
 class LocalAgent:
     def __init__(self, home: Home, name: str, spec: DeviceSpec, stopping: threading.Event) -> None:
-        identity = agent_identity(name)
         self._name = name
         self._stopping = stopping
         self._command = [
             *(sys.executable, "-m", "benchfarm_agent", "serve", "--exit-with-stdin"),
-            f"--credentials={issue(home.folder('keys'), identity)}",
-            f"--state={home.folder('agents') / identity.name}",
+            f"--credentials={kept(home.folder('keys'), LOCAL_AGENT)}",
+            f"--state={home.folder('agents') / hashlib.sha256(name.encode()).hexdigest()[:16]}",
             *(f"--environment={environment}={python}" for environment, python in spec.environments.items()),
         ]
         self._process = self._spawn("127.0.0.1:0")

@@ -21,7 +21,7 @@ from benchfarm.spec.job import RunPlan
 from benchfarm.spec.result import RunDocument
 from benchfarm_agent.rpc.artifacts_pb2 import Digests
 from benchfarm_agent.rpc.artifacts_pb2_grpc import ArtifactsStub
-from benchfarm_agent.rpc.transport import channel_options
+from benchfarm_agent.rpc.transport import Credentials, channel_options
 from benchfarm_agent.service.artifact_service import upload_chunks
 from benchfarm_agent.service.host_lock import HostLock, default_lock_path
 
@@ -105,7 +105,7 @@ class CoordinatorClient:
         while self._presence.is_alive():
             with suppress(FileNotFoundError):
                 address = self._presence.address.read_text()
-                credentials = OWNER.credentials(self._home.folder("keys")).for_client()
+                credentials = Credentials.read(self._home.folder("keys") / OWNER.name).for_client()
                 self._channel = grpc.secure_channel(address, credentials, channel_options(COORDINATOR.name))
                 return self._channel
             # The coordinator does not start while another farm is timing, and that wait is not its fault.

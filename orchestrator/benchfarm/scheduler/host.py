@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from benchfarm.fleet.certificates import issue
+from benchfarm.fleet.certificates import kept
 from benchfarm.fleet.identities import COORDINATOR, OWNER
 from benchfarm.fleet.local_agents import LocalAgent
 from benchfarm.home import Home
@@ -74,7 +74,7 @@ class Host:
         # Starting Ray takes two cores for two seconds, which would spoil another farm's measurement.
         with HostLock(default_lock_path()).hold(exclusive=False):
             for identity in (COORDINATOR, OWNER):
-                issue(self._home.folder("keys"), identity)
+                kept(self._home.folder("keys"), identity)
             inventory = self._record.inventory
             agents = {name: LocalAgent(self._home, name, spec, self._stopping) for name, spec in inventory.items()}
             from benchfarm.scheduler.embedded_ray import start_coordinator

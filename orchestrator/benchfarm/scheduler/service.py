@@ -23,7 +23,7 @@ from benchfarm.spec.inventory import Devices
 from benchfarm.spec.job import RunPlan
 from benchfarm.store.database import Store
 from benchfarm_agent.rpc.artifacts_pb2_grpc import add_ArtifactsServicer_to_server
-from benchfarm_agent.rpc.transport import SERVER_OPTIONS
+from benchfarm_agent.rpc.transport import SERVER_OPTIONS, Credentials
 from benchfarm_agent.service.artifact_service import ArtifactService
 from benchfarm_agent.service.host_lock import HostLock, default_lock_path
 
@@ -101,7 +101,7 @@ async def _explained(context: Context) -> AsyncIterator[None]:
 
 
 async def serve(home: Home, inventory: Devices, agent_addresses: dict[str, str]) -> None:
-    credentials = COORDINATOR.credentials(home.folder("keys"))
+    credentials = Credentials.read(home.folder("keys") / COORDINATOR.name)
     store, cache, lock = Store(home.database), home.artifacts, HostLock(default_lock_path())
     drivers = {
         name: DeviceDriver(name, spec, AgentClient(name, agent_addresses[name], credentials, cache), cache)

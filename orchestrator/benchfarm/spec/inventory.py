@@ -1,6 +1,7 @@
 """What an inventory file may hold."""
 
 import os
+import re
 import shutil
 from typing import Annotated, Any
 
@@ -8,25 +9,59 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from benchfarm.spec.document import Document
 from benchfarm.spec.errors import BadInput
-from benchfarm.spec.fields import Many, Name, PathText, Section, refusal
+from benchfarm.spec.fields import Many, Name, Number, PathText, Seconds, Section, Whole, refusal
+
+
+def _host(text: str) -> str:
+    if text.count(":") == 1:
+        raise refusal(f'"{text}" is more than a host', "Give the agent's port as `port`, and SSH's as `ssh.port`.")
+    if not re.fullmatch(r"[\w:][\w.:%-]*", text):
+        raise refusal(f'"{text}" is not a host', "Write a name or an address alone. The user goes in `ssh.user`.")
+    return "local" if text.lower() == "local" else text
+
+
+def _command(value: Any) -> Any:
+    if isinstance(value, str) and " " in value:
+        raise refusal("a command is a list, since no shell reads it", f"Write [{', '.join(value.split())}].")
+    return value
+
 
 _Word = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+_Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_Port = Annotated[Whole, Field(ge=1, le=65535)]
+
+
+class SshSpec(Section):
+    """What is left out comes from ~/.ssh/config."""
+
+    user: Name | None = None
+    port: _Port | None = None
+    key: PathText | None = None
+    jump: Name | None = None
 
 
 class DeviceSpec(Section):
-    reserved = ("port", "ssh", "install", "tune", "power_meter", "power_cycle")
+    reserved = ("tune", "power_meter")
 
-    host: Annotated[Name, AfterValidator(str.lower)] | None = None
+    host: Annotated[Name, AfterValidator(_host)] | None = None
+    port: _Port = 7461
     labels: Annotated[Many[Name] | None, BeforeValidator(lambda labels: labels or None)] = None
+    ssh: SshSpec = Field(default_factory=SshSpec)
+    python: PathText | None = None
+    install: Annotated[list[PathText], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
     environments: dict[_Word, PathText] = {}
-    env: dict[_Word, Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    env: dict[_Word, _Text] = {}
+    power_cycle: Annotated[Many[_Text] | None, BeforeValidator(_command)] = None
+    wait_s: Seconds = 300  # How long its jobs wait for it while it is away.
+    cache_gb: Annotated[Number, Field(gt=0, le=1e6)] = 20
     price: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == "local"
 
     @model_validator(mode="after")
     def _supported(self) -> "DeviceSpec":
-        if self.host not in (None, "local"):
-            message = "devices on other hosts are not supported by this version of benchfarm"
-            raise refusal(message, "Write `host: local`.", ("host",))
         if "default" in self.environments:
             message = '"default" is the name of the agent\'s own environment'
             raise refusal(message, "Choose another name.", ("environments", "default"))
@@ -41,6 +76,7 @@ class Inventory(Section):
 
 
 Devices = dict[str, DeviceSpec]
+_REMOTE_ONLY = ("port", "ssh", "python", "install", "power_cycle")
 
 
 def local_only() -> Devices:
@@ -48,30 +84,57 @@ def local_only() -> Devices:
 
 
 def read_inventory(document: Document) -> Devices:
-    """Each device with the defaults applied, and its interpreters as absolute paths."""
+    """Each device with the defaults applied, and the paths that are on this machine made absolute."""
     inventory = document.validate(Inventory)
+    defaults = inventory.defaults.model_dump(exclude_unset=True, exclude_none=True)
+    devices: Devices = {}
+    addresses: dict[tuple[str | None, int], str] = {}
     with document.locating():
-        defaults = _resolved(inventory.defaults, document, ("defaults",))
-        devices = {}
         for name, given in inventory.devices.items():
-            own = _resolved(given, document, ("devices", name))
-            merged = defaults | own
-            for key in ("environments", "env"):
-                merged[key] = defaults.get(key, {}) | own.get(key, {})
-            merged["labels"] = list(dict.fromkeys(defaults.get("labels", []) + own.get("labels", [])))
-            if "host" not in merged:
-                raise BadInput(f'device "{name}" has no host', "Add `host: local`.", ("devices", name))
-            devices[name] = DeviceSpec(**merged)
+            key = ("devices", name)
+            values = _merged(defaults, given.model_dump(exclude_unset=True, exclude_none=True))
+            if "host" not in values:
+                raise BadInput(f'device "{name}" has no host', "Add `host:` with its address, or `host: local`.", key)
+            if values["host"] == "local":
+                for setting in given.model_fields_set.intersection(_REMOTE_ONLY):
+                    raise BadInput(f"{setting} has no effect on a local device", "Remove it.", (*key, setting))
+                values = {setting: value for setting, value in values.items() if setting not in _REMOTE_ONLY}
+                _find_interpreters(values["environments"], document, key)
+            else:
+                _anchor_paths(values, document)
+            spec = devices[name] = DeviceSpec(**values)
+            if not spec.is_local and (twin := addresses.setdefault((spec.host, spec.port), name)) != name:
+                message = f'devices "{twin}" and "{name}" are both {spec.host}, port {spec.port}'
+                raise BadInput(message, "Give each its own host or port.", key)
     return devices
 
 
-def _resolved(device: DeviceSpec, document: Document, key: tuple[str, ...]) -> dict[str, Any]:
-    values = device.model_dump(exclude_none=True)
-    for name, python in device.environments.items():
+def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged = defaults | own
+    for key in ("ssh", "environments", "env"):
+        merged[key] = defaults.get(key, {}) | own.get(key, {})
+    merged["labels"] = list(dict.fromkeys(defaults.get("labels", []) + own.get("labels", [])))
+    return merged
+
+
+def _find_interpreters(environments: dict[str, str], document: Document, key: tuple[str, ...]) -> None:
+    for name, python in environments.items():
         # Links are not followed: a virtual environment's python is one.
         found = shutil.which(document.path(python) if "/" in python else python)
         if found is None:
             mend = "Give the path of the environment's bin/python, relative to this file or absolute."
             raise BadInput(f"there is no interpreter at {python}", mend, (*key, "environments", name))
-        values["environments"][name] = os.path.abspath(found)  # noqa: PTH100  (also drops "..")
-    return values
+        environments[name] = os.path.abspath(found)  # noqa: PTH100  (also drops "..")
+
+
+def _anchor_paths(values: dict[str, Any], document: Document) -> None:
+    if "key" in values["ssh"]:
+        values["ssh"]["key"] = str(document.path(values["ssh"]["key"]))
+    if "install" in values:
+        values["install"] = [
+            str(document.path(entry)) if entry.endswith(".whl") and "://" not in entry else entry
+            for entry in values["install"]
+        ]
+    program, *arguments = values.get("power_cycle", [""])
+    if "/" in program:
+        values["power_cycle"] = [str(document.path(program)), *arguments]
