@@ -9,13 +9,12 @@ import grpc
 import pytest
 
 from benchfarm.datasets.synthetic import store_inputs
-from benchfarm.fleet.certificates import issue
-from benchfarm.fleet.identities import COORDINATOR, OWNER, agent_identity
-from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorStub
+from benchfarm.fleet.certificates import kept
+from benchfarm.fleet.identities import COORDINATOR, LOCAL_AGENT, OWNER
 from benchfarm.spec.job import Feed
 from benchfarm_agent.rpc import agent_pb2 as pb
 from benchfarm_agent.rpc.agent_pb2_grpc import AgentStub
-from benchfarm_agent.rpc.artifacts_pb2 import Chunk, Digests
+from benchfarm_agent.rpc.artifacts_pb2 import Chunk
 from benchfarm_agent.rpc.artifacts_pb2_grpc import ArtifactsStub
 from benchfarm_agent.rpc.transport import Credentials, channel_options
 from benchfarm_agent.service.artifact_cache import ArtifactCache
@@ -24,7 +23,6 @@ from benchfarm_agent.service.host_lock import HostLock
 from builders import tflite_subtraction
 from support import BOARD_PYTHON, ROOT, has_board_environment, wait_until
 
-BOARD = agent_identity("board")
 # The agent holds 400 MB that it has touched, which a worker must not be charged for.
 BLOATED_AGENT = "ballast = b'x' * 400_000_000; from benchfarm_agent.cli import main; main()"
 
@@ -39,7 +37,7 @@ class Agent:
 
     def command(self):
         python = BOARD_PYTHON if has_board_environment() else sys.executable
-        options = {"credentials": issue(self.keys, BOARD), "listen": self.address, "state": self.folder / "state"}
+        options = {"credentials": kept(self.keys, LOCAL_AGENT), "listen": self.address, "state": self.folder / "state"}
         options["lock-file"] = self.folder / "lock"
         return [python, "-c", BLOATED_AGENT, "serve", *(f"--{name}={value}" for name, value in options.items())]
 
@@ -53,9 +51,11 @@ class Agent:
         self.process.communicate()
 
     def channel(self, identity=COORDINATOR, keys=None):
-        own = Credentials.read(issue(keys or self.keys, identity))
-        credentials = Credentials(BOARD.credentials(self.keys).authority_pem, own.certificate_pem, own.key_pem)
-        return grpc.secure_channel(self.address, credentials.for_client(), channel_options(BOARD.name))
+        own = Credentials.read(kept(keys or self.keys, identity))
+        credentials = Credentials(
+            Credentials.read(kept(self.keys, LOCAL_AGENT)).authority_pem, own.certificate_pem, own.key_pem
+        )
+        return grpc.secure_channel(self.address, credentials.for_client(), channel_options(LOCAL_AGENT.name))
 
     def round(self, name="m.tflite"):
         cache = ArtifactCache(self.folder / "sent")
@@ -73,8 +73,10 @@ class Agent:
 
     def run(self, round_):
         channel = self.channel()
-        events = AgentStub(channel).RunRound(round_, wait_for_ready=True, timeout=120)
-        return pb.Report.FromString(b"".join(event.part.data for event in events if event.part.name == "report"))
+        events = AgentStub(channel).RunRound(pb.RoundRequest(round=round_), wait_for_ready=True, timeout=120)
+        return pb.Report.FromString(
+            b"".join(event.part.data for event in events if event.part.name.startswith("report"))
+        )
 
 
 @pytest.fixture
@@ -99,7 +101,7 @@ def test_a_round_runs_once_and_is_kept_through_a_restart_until_it_is_forgotten(a
     agent.start()
 
     assert agent.run(round_) == report
-    AgentStub(agent.channel()).ForgetRound(pb.RoundId(id=round_.id))
+    AgentStub(agent.channel()).ForgetRounds(pb.RoundIds(ids=[round_.id]))
     assert agent.run(round_) != report
 
 
@@ -109,12 +111,12 @@ def test_a_workers_peak_memory_is_its_own(agent):
 
 def test_only_this_farms_coordinator_commands_an_agent(agent, tmp_path):
     (tmp_path / "strangers").mkdir()
-    no_certificate = grpc.ssl_channel_credentials(BOARD.credentials(agent.keys).authority_pem)
+    no_certificate = grpc.ssl_channel_credentials(Credentials.read(kept(agent.keys, LOCAL_AGENT)).authority_pem)
     channels = {
         "plain text": grpc.insecure_channel(agent.address),
-        "no certificate": grpc.secure_channel(agent.address, no_certificate, channel_options(BOARD.name)),
+        "no certificate": grpc.secure_channel(agent.address, no_certificate, channel_options(LOCAL_AGENT.name)),
         "another farm": agent.channel(keys=tmp_path / "strangers"),
-        "another agent": agent.channel(agent_identity("other")),
+        "another agent": agent.channel(LOCAL_AGENT),
         "a user": agent.channel(OWNER),
     }
 
@@ -124,21 +126,10 @@ def test_only_this_farms_coordinator_commands_an_agent(agent, tmp_path):
     assert AgentStub(agent.channel()).Describe(pb.DescribeRequest()).environments[0].name == "default"
 
 
-def test_an_agents_certificate_does_not_command_the_coordinator(lab):
-    address = (lab.home / "coordinator/address").read_text()
-
-    def list_devices(identity):
-        credentials = identity.credentials(lab.home / "keys").for_client()
-        return CoordinatorStub(grpc.secure_channel(address, credentials, channel_options(COORDINATOR.name))).ListDevices
-
-    assert status_of(list_devices(agent_identity("local")), Digests()) == "UNAVAILABLE"
-    assert [device.name for device in list_devices(OWNER)(Digests())] == ["local"]
-
-
 def test_a_file_with_the_wrong_digest_is_not_kept(agent):
     artifacts = ArtifactsStub(agent.channel())
 
-    assert status_of(artifacts.Upload, iter([Chunk(sha256="0" * 64, data=b"other")])) == "DATA_LOSS"
+    assert status_of(artifacts.Upload, iter([Chunk(sha256="0" * 64, data=b"other", size_bytes=5)])) == "DATA_LOSS"
     assert list((agent.folder / "state/artifacts").iterdir()) == []
 
 

@@ -105,7 +105,9 @@ def test_a_bad_sweep_is_refused(farm, sweep, expected):
         (["--save", "json=tiny.onnx/run.json"], "cannot write"),
         (["--tag", "a=1", "--tag", "a=2"], "given twice"),
         (["--save", "json=a", "--save", "csv=a"], "one file"),
-        (["--detach"], "No such option"),
+        (["--against", "main"], "No such option"),
+        (["--max-wait", "15"], "is not a length of time"),
+        (["--detach", "--save", "json=x"], "no results to save yet"),
     ],
 )
 def test_a_bad_option_is_refused(farm, arguments, expected):
@@ -117,7 +119,12 @@ def test_a_bad_option_is_refused(farm, arguments, expected):
     [
         ("devices:\n  a:\n    host: local\n    lables: x\n", 'lab.yaml:4, devices.a.lables\n  Did you mean "labels"?'),
         ("devices:\n  a:\n", 'device "a" has no host'),
-        ("devices:\n  a: {host: orin.example}\n", "other hosts are not supported"),
+        ("devices:\n  a: {host: 'orin:22'}\n", "more than a host"),
+        ("devices:\n  a: {host: -oProxyCommand}\n", "is not a host"),
+        ("devices:\n  a: {host: orin}\n  b: {host: orin}\n", '"a" and "b" are both orin'),
+        ("devices:\n  a: {host: local, port: 1}\n", "port has no effect on a local device"),
+        ("devices:\n  a: {host: orin, power_cycle: pdu cycle 3}\n", "Write [pdu, cycle, 3]"),
+        ("devices:\n  a: {host: orin, tune: {}}\n", '"tune" is not supported'),
         ("devices:\n  a: {host: local, environments: {next: env/python}}\n", "no interpreter at env/python"),
         ("", '"devices" is missing'),
     ],

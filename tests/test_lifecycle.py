@@ -147,7 +147,7 @@ def test_up_keeps_one_coordinator_until_down(farm):
     assert farm.submit({"models": "tiny.onnx", "backends": "planted"})["results"][0]["status"] == "ok"
     assert {process.pid for process in farm.processes()} == running
     other = farm.write({"devices": {"other": {"host": "local"}}})
-    assert "farm down" in farm.run("up", "-i", other, status=2).stderr
+    assert "farm down" in farm.run("up", "--listen", "127.0.0.1:1", status=2).stderr
     assert 'no device "other"' in farm.refusal("models: tiny.onnx", "-i", other)
 
     scratch = Path(farm.processes("benchfarm-lifeline")[0].cmdline()[-1])

@@ -1,11 +1,14 @@
 """What lies where in FARM_HOME."""
 
+import getpass
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
+from benchfarm.spec.errors import BadInput
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 
 
@@ -30,3 +33,22 @@ class Home:
     @property
     def artifacts(self) -> ArtifactCache:
         return ArtifactCache(self.folder("artifacts"))
+
+
+def cache_limit_bytes() -> float:
+    text = os.environ.get("FARM_CACHE_GB", "").strip() or "50"
+    if not re.fullmatch(r"\d*\.?\d+", text):
+        raise BadInput(f'FARM_CACHE_GB is "{text}"', "Set it to a number of gigabytes.")
+    return float(text) * 1e9
+
+
+def is_remote() -> bool:
+    """Whether commands are meant for a coordinator elsewhere."""
+    return bool(os.environ.get("FARM_ADDRESS") or os.environ.get("FARM_CREDENTIALS"))
+
+
+def current_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # Containers run under ids that have no name.
+        return str(os.getuid())

@@ -76,6 +76,8 @@ class Backend(ABC):
     options: ClassVar[Mapping[str, type | tuple[str, ...]]] = {}
     # What makes the runtime compute a reference: no delegate.
     reference_options: ClassVar[Mapping[str, Any]] = {}
+    # No model or option can make it open other files or run commands. A subclass has to say so again.
+    is_contained: ClassVar[bool] = False
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -19,6 +19,7 @@ _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABL
 
 class OnnxRuntimeBackend(Backend):
     formats = ("onnx",)
+    is_contained = True
     modules: ClassVar = {"onnxruntime": ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino")}
     options: ClassVar = {
         "graph_optimization_level": tuple(_LEVELS),

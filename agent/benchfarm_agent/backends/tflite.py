@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class TfliteBackend(Backend):
     formats = ("tflite",)
+    is_contained = True
     modules: ClassVar = {"ai_edge_litert": ("ai-edge-litert",), "tflite_runtime": ("tflite-runtime",)}
     options: ClassVar = {"xnnpack": bool}
     reference_options: ClassVar = {"xnnpack": False}

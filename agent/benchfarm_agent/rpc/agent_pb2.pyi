@@ -3,6 +3,7 @@
 isort:skip_file
 The agent observes and the coordinator judges: a round goes in, raw observations come out."""
 
+import benchfarm_agent.rpc.artifacts_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
@@ -11,6 +12,100 @@ import google.protobuf.message
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class GreetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CACHE_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    cache_limit_bytes: builtins.int
+    """0 leaves it as it is."""
+    def __init__(
+        self,
+        *,
+        cache_limit_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_limit_bytes", b"cache_limit_bytes"]) -> None: ...
+
+global___GreetRequest = GreetRequest
+
+@typing.final
+class Greeting(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    CLOCK_UNIX_S_FIELD_NUMBER: builtins.int
+    CERTIFICATE_PEM_FIELD_NUMBER: builtins.int
+    RUNNING_ROUNDS_FIELD_NUMBER: builtins.int
+    FINISHED_ROUNDS_FIELD_NUMBER: builtins.int
+    DISK_PROBLEM_FIELD_NUMBER: builtins.int
+    FREE_BYTES_FIELD_NUMBER: builtins.int
+    HOST_LOCK_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    instance: builtins.str
+    """Differs each time that the agent starts."""
+    clock_unix_s: builtins.float
+    certificate_pem: builtins.bytes
+    disk_problem: builtins.str
+    free_bytes: builtins.int
+    host_lock: builtins.str
+    """Equal for those who share one."""
+    @property
+    def running_rounds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def finished_rounds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        instance: builtins.str = ...,
+        clock_unix_s: builtins.float = ...,
+        certificate_pem: builtins.bytes = ...,
+        running_rounds: collections.abc.Iterable[builtins.str] | None = ...,
+        finished_rounds: collections.abc.Iterable[builtins.str] | None = ...,
+        disk_problem: builtins.str | None = ...,
+        free_bytes: builtins.int = ...,
+        host_lock: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_disk_problem", b"_disk_problem", "disk_problem", b"disk_problem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_disk_problem", b"_disk_problem", "certificate_pem", b"certificate_pem", "clock_unix_s", b"clock_unix_s", "disk_problem", b"disk_problem", "finished_rounds", b"finished_rounds", "free_bytes", b"free_bytes", "host_lock", b"host_lock", "instance", b"instance", "running_rounds", b"running_rounds", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_disk_problem", b"_disk_problem"]) -> typing.Literal["disk_problem"] | None: ...
+
+global___Greeting = Greeting
+
+@typing.final
+class Certificate(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEM_FIELD_NUMBER: builtins.int
+    pem: builtins.bytes
+    def __init__(
+        self,
+        *,
+        pem: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pem", b"pem"]) -> None: ...
+
+global___Certificate = Certificate
+
+@typing.final
+class Freed(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FREED_BYTES_FIELD_NUMBER: builtins.int
+    KEPT_BYTES_FIELD_NUMBER: builtins.int
+    freed_bytes: builtins.int
+    kept_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        freed_bytes: builtins.int = ...,
+        kept_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["freed_bytes", b"freed_bytes", "kept_bytes", b"kept_bytes"]) -> None: ...
+
+global___Freed = Freed
 
 @typing.final
 class DescribeRequest(google.protobuf.message.Message):
@@ -204,12 +299,14 @@ class Backend(google.protobuf.message.Message):
     ACCELERATORS_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
     REFERENCE_OPTIONS_JSON_FIELD_NUMBER: builtins.int
+    IS_CONTAINED_FIELD_NUMBER: builtins.int
     name: builtins.str
     package: builtins.str
     version: builtins.str
     problem: builtins.str
     """Why it cannot run in this environment."""
     reference_options_json: builtins.str
+    is_contained: builtins.bool
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -229,9 +326,10 @@ class Backend(google.protobuf.message.Message):
         accelerators: collections.abc.Iterable[builtins.str] | None = ...,
         problem: builtins.str | None = ...,
         reference_options_json: builtins.str = ...,
+        is_contained: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "package", b"package", "problem", b"problem", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "accelerators", b"accelerators", "formats", b"formats", "name", b"name", "options", b"options", "package", b"package", "problem", b"problem", "reference_options_json", b"reference_options_json", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_package", b"_package", "_problem", b"_problem", "_version", b"_version", "accelerators", b"accelerators", "formats", b"formats", "is_contained", b"is_contained", "name", b"name", "options", b"options", "package", b"package", "problem", b"problem", "reference_options_json", b"reference_options_json", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_package", b"_package"]) -> typing.Literal["package"] | None: ...
     @typing.overload
@@ -265,19 +363,43 @@ class Option(google.protobuf.message.Message):
 global___Option = Option
 
 @typing.final
-class RoundId(google.protobuf.message.Message):
+class RoundIds(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ID_FIELD_NUMBER: builtins.int
-    id: builtins.str
+    IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
-        id: builtins.str = ...,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
 
-global___RoundId = RoundId
+global___RoundIds = RoundIds
+
+@typing.final
+class RoundRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
+    @property
+    def round(self) -> global___Round: ...
+    @property
+    def forget(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Rounds to forget first, which saves a call between two rounds."""
+
+    def __init__(
+        self,
+        *,
+        round: global___Round | None = ...,
+        forget: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["round", b"round"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["forget", b"forget", "round", b"round"]) -> None: ...
+
+global___RoundRequest = RoundRequest
 
 @typing.final
 class Round(google.protobuf.message.Message):
@@ -429,7 +551,7 @@ class Step(google.protobuf.message.Message):
     timeout_s: builtins.float
     """With no progress."""
     keep_outputs: builtins.bool
-    """For first_run and infer: return the file "outputs-N", N being the observation's index."""
+    """For first_run and infer: return the outputs."""
     inputs_sha256: builtins.str
     """For infer."""
     cooldown_c: builtins.float
@@ -529,21 +651,27 @@ class RoundEvent(google.protobuf.message.Message):
 
     WAITING_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     waiting: builtins.bool
     """True while another holder has the host lock; false once the round has it."""
     @property
     def part(self) -> global___FilePart:
-        """The file "report" holds a Report."""
+        """"report-SHA256" holds a Report, and "tensors-SHA256" an observation's outputs."""
+
+    @property
+    def missing(self) -> benchfarm_agent.rpc.artifacts_pb2.Digests:
+        """The round did not run. Upload these, and send it again."""
 
     def __init__(
         self,
         *,
         waiting: builtins.bool = ...,
         part: global___FilePart | None = ...,
+        missing: benchfarm_agent.rpc.artifacts_pb2.Digests | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "part", b"part", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "part", b"part", "waiting", b"waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["waiting", "part"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "missing", b"missing", "part", b"part", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "missing", b"missing", "part", b"part", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["waiting", "part", "missing"] | None: ...
 
 global___RoundEvent = RoundEvent
 
@@ -630,7 +758,6 @@ class Observation(google.protobuf.message.Message):
     is_steady: builtins.bool
     inputs_sha256: builtins.str
     outputs_sha256: builtins.str
-    """Set by the coordinator, once it has stored the file."""
     runtime_version: builtins.str
     @property
     def memory(self) -> global___Memory:

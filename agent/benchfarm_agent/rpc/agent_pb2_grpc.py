@@ -15,6 +15,11 @@ class AgentStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Greet = channel.unary_unary(
+                '/benchfarm.v1.Agent/Greet',
+                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.GreetRequest.SerializeToString,
+                response_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Greeting.FromString,
+                )
         self.Describe = channel.unary_unary(
                 '/benchfarm.v1.Agent/Describe',
                 request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.DescribeRequest.SerializeToString,
@@ -22,18 +27,35 @@ class AgentStub(object):
                 )
         self.RunRound = channel.unary_stream(
                 '/benchfarm.v1.Agent/RunRound',
-                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Round.SerializeToString,
+                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundRequest.SerializeToString,
                 response_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundEvent.FromString,
                 )
-        self.ForgetRound = channel.unary_unary(
-                '/benchfarm.v1.Agent/ForgetRound',
-                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundId.SerializeToString,
+        self.ForgetRounds = channel.unary_unary(
+                '/benchfarm.v1.Agent/ForgetRounds',
+                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundIds.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.Renew = channel.unary_unary(
+                '/benchfarm.v1.Agent/Renew',
+                request_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.FreeCache = channel.unary_unary(
+                '/benchfarm.v1.Agent/FreeCache',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Freed.FromString,
                 )
 
 
 class AgentServicer(object):
     """Missing associated documentation comment in .proto file."""
+
+    def Greet(self, request, context):
+        """Comes first, and is the health check. No version changes this call or Greeting.version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -48,8 +70,22 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ForgetRound(self, request, context):
-        """Stops the round if it still runs, and deletes what it left.
+    def ForgetRounds(self, request, context):
+        """Stops the rounds if they still run, and deletes what they left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Renew(self, request, context):
+        """Serves this certificate from now on. It is for the key that the agent already has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FreeCache(self, request, context):
+        """Deletes the cached files that no round is using.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,6 +94,11 @@ class AgentServicer(object):
 
 def add_AgentServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Greet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Greet,
+                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.GreetRequest.FromString,
+                    response_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Greeting.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.DescribeRequest.FromString,
@@ -65,13 +106,23 @@ def add_AgentServicer_to_server(servicer, server):
             ),
             'RunRound': grpc.unary_stream_rpc_method_handler(
                     servicer.RunRound,
-                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Round.FromString,
+                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundRequest.FromString,
                     response_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundEvent.SerializeToString,
             ),
-            'ForgetRound': grpc.unary_unary_rpc_method_handler(
-                    servicer.ForgetRound,
-                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundId.FromString,
+            'ForgetRounds': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetRounds,
+                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.RoundIds.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'FreeCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FreeCache,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Freed.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -82,6 +133,23 @@ def add_AgentServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Agent(object):
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Greet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Agent/Greet',
+            benchfarm__agent_dot_rpc_dot_agent__pb2.GreetRequest.SerializeToString,
+            benchfarm__agent_dot_rpc_dot_agent__pb2.Greeting.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def Describe(request,
@@ -112,13 +180,13 @@ class Agent(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Agent/RunRound',
-            benchfarm__agent_dot_rpc_dot_agent__pb2.Round.SerializeToString,
+            benchfarm__agent_dot_rpc_dot_agent__pb2.RoundRequest.SerializeToString,
             benchfarm__agent_dot_rpc_dot_agent__pb2.RoundEvent.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def ForgetRound(request,
+    def ForgetRounds(request,
             target,
             options=(),
             channel_credentials=None,
@@ -128,8 +196,42 @@ class Agent(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Agent/ForgetRound',
-            benchfarm__agent_dot_rpc_dot_agent__pb2.RoundId.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Agent/ForgetRounds',
+            benchfarm__agent_dot_rpc_dot_agent__pb2.RoundIds.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Agent/Renew',
+            benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FreeCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Agent/FreeCache',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            benchfarm__agent_dot_rpc_dot_agent__pb2.Freed.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

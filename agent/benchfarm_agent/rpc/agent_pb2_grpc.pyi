@@ -20,42 +20,86 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class AgentStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    Greet: grpc.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.GreetRequest,
+        benchfarm_agent.rpc.agent_pb2.Greeting,
+    ]
+    """Comes first, and is the health check. No version changes this call or Greeting.version."""
+
     Describe: grpc.UnaryUnaryMultiCallable[
         benchfarm_agent.rpc.agent_pb2.DescribeRequest,
         benchfarm_agent.rpc.agent_pb2.Capabilities,
     ]
 
     RunRound: grpc.UnaryStreamMultiCallable[
-        benchfarm_agent.rpc.agent_pb2.Round,
+        benchfarm_agent.rpc.agent_pb2.RoundRequest,
         benchfarm_agent.rpc.agent_pb2.RoundEvent,
     ]
     """Runs a round and streams its files back. Sending an id again joins that round, or returns what it left on disk."""
 
-    ForgetRound: grpc.UnaryUnaryMultiCallable[
-        benchfarm_agent.rpc.agent_pb2.RoundId,
+    ForgetRounds: grpc.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.RoundIds,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Stops the round if it still runs, and deletes what it left."""
+    """Stops the rounds if they still run, and deletes what they left."""
+
+    Renew: grpc.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.Certificate,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Serves this certificate from now on. It is for the key that the agent already has."""
+
+    FreeCache: grpc.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        benchfarm_agent.rpc.agent_pb2.Freed,
+    ]
+    """Deletes the cached files that no round is using."""
 
 class AgentAsyncStub:
+    Greet: grpc.aio.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.GreetRequest,
+        benchfarm_agent.rpc.agent_pb2.Greeting,
+    ]
+    """Comes first, and is the health check. No version changes this call or Greeting.version."""
+
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         benchfarm_agent.rpc.agent_pb2.DescribeRequest,
         benchfarm_agent.rpc.agent_pb2.Capabilities,
     ]
 
     RunRound: grpc.aio.UnaryStreamMultiCallable[
-        benchfarm_agent.rpc.agent_pb2.Round,
+        benchfarm_agent.rpc.agent_pb2.RoundRequest,
         benchfarm_agent.rpc.agent_pb2.RoundEvent,
     ]
     """Runs a round and streams its files back. Sending an id again joins that round, or returns what it left on disk."""
 
-    ForgetRound: grpc.aio.UnaryUnaryMultiCallable[
-        benchfarm_agent.rpc.agent_pb2.RoundId,
+    ForgetRounds: grpc.aio.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.RoundIds,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Stops the round if it still runs, and deletes what it left."""
+    """Stops the rounds if they still run, and deletes what they left."""
+
+    Renew: grpc.aio.UnaryUnaryMultiCallable[
+        benchfarm_agent.rpc.agent_pb2.Certificate,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Serves this certificate from now on. It is for the key that the agent already has."""
+
+    FreeCache: grpc.aio.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        benchfarm_agent.rpc.agent_pb2.Freed,
+    ]
+    """Deletes the cached files that no round is using."""
 
 class AgentServicer(metaclass=abc.ABCMeta):
+    @abc.abstractmethod
+    def Greet(
+        self,
+        request: benchfarm_agent.rpc.agent_pb2.GreetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[benchfarm_agent.rpc.agent_pb2.Greeting, collections.abc.Awaitable[benchfarm_agent.rpc.agent_pb2.Greeting]]:
+        """Comes first, and is the health check. No version changes this call or Greeting.version."""
+
     @abc.abstractmethod
     def Describe(
         self,
@@ -66,17 +110,33 @@ class AgentServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def RunRound(
         self,
-        request: benchfarm_agent.rpc.agent_pb2.Round,
+        request: benchfarm_agent.rpc.agent_pb2.RoundRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[benchfarm_agent.rpc.agent_pb2.RoundEvent], collections.abc.AsyncIterator[benchfarm_agent.rpc.agent_pb2.RoundEvent]]:
         """Runs a round and streams its files back. Sending an id again joins that round, or returns what it left on disk."""
 
     @abc.abstractmethod
-    def ForgetRound(
+    def ForgetRounds(
         self,
-        request: benchfarm_agent.rpc.agent_pb2.RoundId,
+        request: benchfarm_agent.rpc.agent_pb2.RoundIds,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Stops the round if it still runs, and deletes what it left."""
+        """Stops the rounds if they still run, and deletes what they left."""
+
+    @abc.abstractmethod
+    def Renew(
+        self,
+        request: benchfarm_agent.rpc.agent_pb2.Certificate,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Serves this certificate from now on. It is for the key that the agent already has."""
+
+    @abc.abstractmethod
+    def FreeCache(
+        self,
+        request: google.protobuf.empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> typing.Union[benchfarm_agent.rpc.agent_pb2.Freed, collections.abc.Awaitable[benchfarm_agent.rpc.agent_pb2.Freed]]:
+        """Deletes the cached files that no round is using."""
 
 def add_AgentServicer_to_server(servicer: AgentServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#benchfarm_agent/rpc/artifacts.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1bgoogle/protobuf/empty.proto\"\x19\n\x07\x44igests\x12\x0e\n\x06sha256\x18\x01 \x03(\t\"%\n\x05\x43hunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\x81\x01\n\tArtifacts\x12;\n\x0b\x46indMissing\x12\x15.benchfarm.v1.Digests\x1a\x15.benchfarm.v1.Digests\x12\x37\n\x06Upload\x12\x13.benchfarm.v1.Chunk\x1a\x16.google.protobuf.Empty(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#benchfarm_agent/rpc/artifacts.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1bgoogle/protobuf/empty.proto\"\x19\n\x07\x44igests\x12\x0e\n\x06sha256\x18\x01 \x03(\t\"9\n\x05\x43hunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x32\x81\x01\n\tArtifacts\x12;\n\x0b\x46indMissing\x12\x15.benchfarm.v1.Digests\x1a\x15.benchfarm.v1.Digests\x12\x37\n\x06Upload\x12\x13.benchfarm.v1.Chunk\x1a\x16.google.protobuf.Empty(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,7 +25,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DIGESTS']._serialized_start=82
   _globals['_DIGESTS']._serialized_end=107
   _globals['_CHUNK']._serialized_start=109
-  _globals['_CHUNK']._serialized_end=146
-  _globals['_ARTIFACTS']._serialized_start=149
-  _globals['_ARTIFACTS']._serialized_end=278
+  _globals['_CHUNK']._serialized_end=166
+  _globals['_ARTIFACTS']._serialized_start=169
+  _globals['_ARTIFACTS']._serialized_end=298
 # @@protoc_insertion_point(module_scope)

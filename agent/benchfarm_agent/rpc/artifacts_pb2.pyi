@@ -34,15 +34,19 @@ class Chunk(google.protobuf.message.Message):
 
     SHA256_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
     sha256: builtins.str
     """In the first chunk only."""
     data: builtins.bytes
+    size_bytes: builtins.int
+    """Of the whole file, in the first chunk only."""
     def __init__(
         self,
         *,
         sha256: builtins.str = ...,
         data: builtins.bytes = ...,
+        size_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "sha256", b"sha256"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "sha256", b"sha256", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___Chunk = Chunk

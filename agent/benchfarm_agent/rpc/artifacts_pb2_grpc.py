@@ -31,7 +31,7 @@ class ArtifactsServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def FindMissing(self, request, context):
-        """Returns those of the given files that the server lacks.
+        """Returns those of the given files that the server lacks, or finds damaged.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

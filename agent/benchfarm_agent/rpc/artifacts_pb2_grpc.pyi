@@ -24,7 +24,7 @@ class ArtifactsStub:
         benchfarm_agent.rpc.artifacts_pb2.Digests,
         benchfarm_agent.rpc.artifacts_pb2.Digests,
     ]
-    """Returns those of the given files that the server lacks."""
+    """Returns those of the given files that the server lacks, or finds damaged."""
 
     Upload: grpc.StreamUnaryMultiCallable[
         benchfarm_agent.rpc.artifacts_pb2.Chunk,
@@ -37,7 +37,7 @@ class ArtifactsAsyncStub:
         benchfarm_agent.rpc.artifacts_pb2.Digests,
         benchfarm_agent.rpc.artifacts_pb2.Digests,
     ]
-    """Returns those of the given files that the server lacks."""
+    """Returns those of the given files that the server lacks, or finds damaged."""
 
     Upload: grpc.aio.StreamUnaryMultiCallable[
         benchfarm_agent.rpc.artifacts_pb2.Chunk,
@@ -52,7 +52,7 @@ class ArtifactsServicer(metaclass=abc.ABCMeta):
         request: benchfarm_agent.rpc.artifacts_pb2.Digests,
         context: _ServicerContext,
     ) -> typing.Union[benchfarm_agent.rpc.artifacts_pb2.Digests, collections.abc.Awaitable[benchfarm_agent.rpc.artifacts_pb2.Digests]]:
-        """Returns those of the given files that the server lacks."""
+        """Returns those of the given files that the server lacks, or finds damaged."""
 
     @abc.abstractmethod
     def Upload(

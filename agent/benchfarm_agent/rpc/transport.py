@@ -15,7 +15,13 @@ _FILES = ("ca.pem", "cert.pem", "key.pem")
 
 SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Else two servers share one port silently.
-    ("grpc.http2.min_ping_interval_without_data_ms", 2000),  # Allows the clients' keepalive.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # These two allow the clients' keepalive.
+    ("grpc.keepalive_permit_without_calls", 1),
+    # A caller that vanishes gives up its run, or its half of a transfer, within 30 s.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 
 
@@ -23,13 +29,18 @@ def channel_options(server_name: str) -> list[tuple[str, Any]]:
     return [
         ("grpc.ssl_target_name_override", server_name),  # Certificates name roles, not addresses.
         ("grpc.enable_http_proxy", 0),
-        # Together these notice a frozen peer in 10 s, also on a stream that is quiet for minutes.
-        ("grpc.keepalive_time_ms", 5000),
-        ("grpc.keepalive_timeout_ms", 5000),
-        ("grpc.http2.ping_timeout_ms", 5000),
+        # Together these notice a frozen peer in 9 s, also on a connection that is quiet for days.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.client_idle_timeout_ms", 2**31 - 1),
+        ("grpc.keepalive_time_ms", 3000),
+        ("grpc.keepalive_timeout_ms", 6000),
+        ("grpc.http2.ping_timeout_ms", 6000),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 2000),
+        ("grpc.min_reconnect_backoff_ms", 6000),  # Despite its name, the time that one attempt to connect may take.
+        ("grpc.dns_min_time_between_resolutions_ms", 5000),
+        ("grpc.use_local_subchannel_pool", 1),  # A new channel makes a new connection.
     ]
 
 

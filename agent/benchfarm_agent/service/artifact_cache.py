@@ -1,13 +1,25 @@
-"""A folder of files named by their SHA-256."""
+"""A folder of files named by their SHA-256, which drops those that are damaged or longest unused."""
 
 from __future__ import annotations
 
+import errno
 import hashlib
+import math
 import os
 import re
+import shutil
 import tempfile
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Iterable
+from typing import Callable, Container, Iterable
+
+from benchfarm_agent.rpc.chunks import file_sha256
+
+_TRUST_FOR_S = 3600  # Flash rots without changing a file's dates.
+_STAMP_EVERY_S = 60
+_ABANDONED_AFTER_S = 600
 
 
 class DigestMismatch(ValueError):
@@ -15,8 +27,13 @@ class DigestMismatch(ValueError):
 
 
 class ArtifactCache:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, limit_bytes: float = math.inf, in_use: Callable[[], Container[str]] = set) -> None:
+        self.limit_bytes = limit_bytes
+        self.in_use = in_use
         self._folder = folder
+        self._verified: dict[str, tuple[tuple[int, ...], float]] = {}
+        self._size_bytes: int | None = None
+        self._trimming = threading.Lock()
 
     def path(self, sha256: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]{64}", sha256):
@@ -24,11 +41,35 @@ class ArtifactCache:
         return self._folder / sha256
 
     def __contains__(self, sha256: str) -> bool:
-        return self.path(sha256).exists()
+        """Whether it is here and whole. Asking counts as a use."""
+        path = self.path(sha256)
+        try:
+            status = path.stat()
+            if not self.is_verified(sha256):
+                if file_sha256(path) != sha256:
+                    path.unlink()
+                    return False
+                self._verified[sha256] = (_signature(status), time.monotonic())
+            if abs(time.time() - status.st_atime) > _STAMP_EVERY_S:
+                os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
+        except FileNotFoundError:
+            return False
+        return True
 
-    def add(self, chunks: Iterable[bytes], expected_sha256: str | None = None) -> str:
+    def is_verified(self, sha256: str) -> bool:
+        """Whether it is known to be whole, without reading it."""
+        signature, at_s = self._verified.get(sha256, (None, -math.inf))
+        with suppress(FileNotFoundError):
+            return time.monotonic() - at_s < _TRUST_FOR_S and signature == _signature(self.path(sha256).stat())
+        return False
+
+    def distrust(self, digests: Iterable[str]) -> None:
+        for sha256 in digests:
+            self._verified.pop(sha256, None)
+
+    def add(self, chunks: Iterable[bytes], expected_sha256: str | None = None, size_bytes: int = 0) -> str:
         """Store a file whole or not at all, and return its digest."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.make_room(size_bytes)
         digest = hashlib.sha256()
         descriptor, name = tempfile.mkstemp(dir=self._folder, prefix="partial-")
         partial = Path(name)
@@ -40,11 +81,66 @@ class ArtifactCache:
                 sha256 = digest.hexdigest()
                 if expected_sha256 not in (None, sha256):
                     raise DigestMismatch(f"its SHA-256 is {sha256}, not {expected_sha256}")
+                if self.is_verified(sha256):
+                    return sha256
                 file.flush()
                 # Also keeps the write-back out of the timed runs that follow.
                 os.fsync(descriptor)
             partial.chmod(0o400)
+            status = partial.stat()
             partial.replace(self.path(sha256))
         finally:
             partial.unlink(missing_ok=True)
+        self._verified[sha256] = (_signature(status), time.monotonic())
+        if self._size_bytes is not None:
+            self._size_bytes += status.st_size
         return sha256
+
+    def make_room(self, size_bytes: int) -> None:
+        """Stay under the limit, and leave a twentieth of the disk or 1 GiB free, as far as unused files allow."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._trimming:
+            disk = shutil.disk_usage(self._folder)
+            if self.limit_bytes < math.inf:
+                over_bytes = self.size_bytes() + size_bytes - self.limit_bytes
+                lacking_bytes = size_bytes + min(disk.total // 20, 1 << 30) - disk.free
+                if max(over_bytes, lacking_bytes) > 0:
+                    # Somewhat more, or a full cache would be searched for every file.
+                    self.evict(max(over_bytes, lacking_bytes) + self.size_bytes() // 20, self.in_use())
+                    disk = shutil.disk_usage(self._folder)
+        if disk.free < size_bytes:
+            raise OSError(errno.ENOSPC, f"the disk is full: {size_bytes:,} bytes do not fit in {self._folder}")
+
+    def evict(self, wanted_bytes: float, keep: Container[str]) -> int:
+        """Delete the longest unused files until that much is freed. Returns how much was."""
+        freed_bytes = 0
+        files = self._files()
+        for path, status in sorted(files, key=lambda each: each[1].st_atime):
+            if path.name.startswith("partial-"):
+                is_spare = time.time() - status.st_mtime > _ABANDONED_AFTER_S
+            else:
+                is_spare = freed_bytes < wanted_bytes and path.name not in keep
+            if is_spare:
+                path.unlink(missing_ok=True)
+                freed_bytes += status.st_size
+        self._size_bytes = sum(status.st_size for _, status in files) - freed_bytes
+        return freed_bytes
+
+    def size_bytes(self) -> int:
+        if self._size_bytes is None:
+            self._size_bytes = sum(status.st_size for _, status in self._files())
+        return self._size_bytes
+
+    def used_since(self, unix_s: float) -> set[str]:
+        return {path.name for path, status in self._files() if status.st_atime > unix_s - _STAMP_EVERY_S}
+
+    def _files(self) -> list[tuple[Path, os.stat_result]]:
+        files = []
+        for path in self._folder.glob("*"):
+            with suppress(FileNotFoundError):
+                files.append((path, path.stat()))
+        return files
+
+
+def _signature(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Iterator
+from typing import Any, ContextManager, Iterator
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -15,9 +16,11 @@ from benchfarm_agent.rpc.chunks import file_chunks
 from benchfarm_agent.service.artifact_cache import ArtifactCache, DigestMismatch
 from benchfarm_agent.service.host_lock import HostLock
 
+LIGHT_BYTES = 1 << 20  # Storing this costs less than the call that brings it, so it waits for no measurement.
+
 
 def upload_chunks(sha256: str, path: Path) -> Iterator[Chunk]:
-    yield Chunk(sha256=sha256)
+    yield Chunk(sha256=sha256, size_bytes=path.stat().st_size)
     for data in file_chunks(path):
         yield Chunk(data=data)
 
@@ -28,15 +31,36 @@ class ArtifactService(ArtifactsServicer):
         self._lock = lock
 
     def FindMissing(self, request: Digests, context: grpc.ServicerContext) -> Digests:
-        return Digests(sha256=[sha256 for sha256 in request.sha256 if sha256 not in self._cache])
+        unread_bytes = 0
+        try:
+            for sha256 in request.sha256:
+                with suppress(FileNotFoundError):
+                    unread_bytes += 0 if self._cache.is_verified(sha256) else self._cache.path(sha256).stat().st_size
+        except DigestMismatch as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        with self._quietly(unread_bytes):
+            return Digests(sha256=[sha256 for sha256 in request.sha256 if sha256 not in self._cache])
 
     def Upload(self, request_iterator: Iterator[Chunk], context: grpc.ServicerContext) -> Empty:
         first = next(request_iterator)
         try:
-            with self._lock.hold(exclusive=False):
-                self._cache.add((chunk.data for chunk in chain([first], request_iterator)), first.sha256)
+            with self._quietly(first.size_bytes):
+                self._cache.add(_content(first, request_iterator), first.sha256, first.size_bytes)
         except DigestMismatch as error:
             context.abort(grpc.StatusCode.DATA_LOSS, f"a file changed after it was read: {error}")
         except OSError as error:
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"cannot store a file: {error}")
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"cannot store a file: {error.strerror}")
         return Empty()
+
+    def _quietly(self, size_bytes: int) -> ContextManager[Any]:
+        return self._lock.hold(exclusive=False) if size_bytes > LIGHT_BYTES else nullcontext()
+
+
+def _content(first: Chunk, rest: Iterator[Chunk]) -> Iterator[bytes]:
+    left_bytes = first.size_bytes
+    for chunk in chain([first], rest):
+        data = chunk.data
+        left_bytes -= len(data)
+        if left_bytes < 0:
+            raise DigestMismatch(f"it is longer than {first.size_bytes} bytes")
+        yield data

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, Iterator
 
+from benchfarm_agent.boards.system_files import text
+
 
 def default_lock_path() -> Path:
     # Not TMPDIR: that differs between users, and the lock must not.
@@ -34,6 +36,12 @@ class HostLock:
                         on_wait()
                         fcntl.flock(descriptor, mode)
             yield lock
+
+    def identity(self) -> str:
+        """The same for all who share this lock, whatever their paths and addresses."""
+        with _opened(self.path) as lock:
+            status = os.fstat(lock)
+        return f"{text('/proc/sys/kernel/random/boot_id')}:{status.st_dev}:{status.st_ino}"
 
 
 @contextmanager

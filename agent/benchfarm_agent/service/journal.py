@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
 import shutil
 import threading
-import time
 from pathlib import Path
 from typing import Iterator, Mapping
 
-from benchfarm_agent.rpc.agent_pb2 import FilePart, Round, RoundEvent
-from benchfarm_agent.rpc.chunks import file_chunks
+from benchfarm_agent.rpc.agent_pb2 import FilePart, Report, Round, RoundEvent
+from benchfarm_agent.rpc.artifacts_pb2 import Digests
+from benchfarm_agent.rpc.chunks import file_chunks, file_sha256
 from benchfarm_agent.service.artifact_cache import ArtifactCache
+from benchfarm_agent.service.disk import disk_problem
 from benchfarm_agent.service.host_lock import HostLock
-from benchfarm_agent.service.round_runner import RoundRunner
+from benchfarm_agent.service.round_runner import RoundRunner, needed_files
 
 _log = logging.getLogger(__name__)
-_KEEP_UNCOLLECTED_S = 30 * 24 * 3600
 
 
 class RoundLost(Exception):
@@ -26,10 +27,13 @@ class RoundLost(Exception):
 
 
 class _Active:
-    def __init__(self, runner: RoundRunner) -> None:
+    def __init__(self, round_: Round, runner: RoundRunner) -> None:
+        self.id = round_.id
+        self.files = needed_files(round_)
         self.runner = runner
         self.waiting: bool | None = None
         self.ended = False
+        self.missing: list[str] = []
         self.error = "the round was stopped"
 
 
@@ -41,12 +45,10 @@ class Journal:
         self._cache = cache
         self._lock = lock
         self._active: dict[str, _Active] = {}
+        self._expected_files: set[str] = set()
         self._changed = threading.Condition()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._finished.mkdir(parents=True, exist_ok=True)
-        for folder in self._finished.iterdir():
-            if time.time() - folder.stat().st_mtime > _KEEP_UNCOLLECTED_S:
-                shutil.rmtree(folder)
 
     def follow(self, round_: Round) -> Iterator[RoundEvent]:
         """Start the round unless it is known, and yield its progress, then its files."""
@@ -55,6 +57,10 @@ class Journal:
             active = None if folder.exists() else self._active.get(round_.id) or self._start(round_)
         if active:
             yield from self._progress(active)
+            self._expected_files = active.files if active.missing else set()
+            if active.missing:
+                yield RoundEvent(missing=Digests(sha256=active.missing))
+                return
             if not folder.exists():
                 raise RoundLost(active.error)
         for path in sorted(folder.iterdir()):
@@ -71,8 +77,18 @@ class Journal:
             shutil.rmtree(self._folder(round_id), ignore_errors=True)
 
     def stop(self) -> None:
-        for round_id in list(self._active):
+        for round_id in self.running():
             self.forget(round_id)
+
+    def running(self) -> list[str]:
+        return list(self._active)
+
+    def finished(self) -> list[str]:
+        return [folder.name for folder in self._finished.glob("*")]
+
+    def files_in_use(self) -> set[str]:
+        """Also those of a round that is only waiting for the rest of them."""
+        return self._expected_files.union(*(active.files for active in list(self._active.values())))
 
     def _folder(self, round_id: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", round_id):
@@ -92,37 +108,64 @@ class Journal:
 
     def _start(self, round_: Round) -> _Active:
         scratch = self._scratch / os.urandom(8).hex()
-        active = self._active[round_.id] = _Active(RoundRunner(round_, self._pythons, self._cache, scratch))
-        threading.Thread(target=self._run, args=(round_.id, active, scratch), daemon=True).start()
+        active = self._active[round_.id] = _Active(round_, RoundRunner(round_, self._pythons, self._cache, scratch))
+        threading.Thread(target=self._run, args=(active, scratch), daemon=True).start()
         return active
 
-    def _run(self, round_id: str, active: _Active, scratch: Path) -> None:
-        results = scratch / "results"
+    def _run(self, active: _Active, scratch: Path) -> None:
         try:
             with self._lock.hold(exclusive=True, on_wait=lambda: self._set_waiting(active, True)) as descriptor:
                 self._set_waiting(active, False)
-                if active.runner.cancelled.is_set():
-                    return
-                results.mkdir(parents=True)
-                report = active.runner.run(descriptor, results)
-                with (results / "report").open("wb") as file:
-                    file.write(report.SerializeToString())
-                    file.flush()
-                    os.fsync(file.fileno())
-                if not active.runner.cancelled.is_set():
-                    results.rename(self._folder(round_id))
+                if not active.runner.cancelled.is_set() and self._has_files(active):
+                    self._measure(active, descriptor, scratch / "results")
         except Exception as error:
-            _log.exception("round %s failed", round_id)
-            active.error = str(error)
+            _log.exception("round %s failed", active.id)
+            active.error = disk_problem(self._finished.parent) or str(error)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
             with self._changed:
                 active.ended = True
-                if self._active.get(round_id) is active:
-                    del self._active[round_id]
+                if self._active.get(active.id) is active:
+                    del self._active[active.id]
                 self._changed.notify_all()
+
+    def _measure(self, active: _Active, lock_descriptor: int, results: Path) -> None:
+        self._cache.make_room(0)
+        results.mkdir(parents=True)
+        report = active.runner.run(lock_descriptor, results)
+        if active.runner.cancelled.is_set():
+            return
+        if report.HasField("failure"):
+            # The model is blamed only if the device is in order.
+            self._cache.distrust(active.files)
+            if not self._has_files(active):
+                return
+            if problem := disk_problem(self._finished.parent):
+                raise RoundLost(problem)
+            if report.failure.kind == "device":
+                raise RoundLost(report.failure.message)
+        _seal(report, results)
+        self._finished.mkdir(exist_ok=True)
+        results.rename(self._folder(active.id))
+
+    def _has_files(self, active: _Active) -> bool:
+        active.missing = [sha256 for sha256 in active.files if sha256 not in self._cache]
+        return not active.missing
 
     def _set_waiting(self, active: _Active, waiting: bool) -> None:
         with self._changed:
             active.waiting = waiting
             self._changed.notify_all()
+
+
+def _seal(report: Report, results: Path) -> None:
+    """Name each file by its digest, so that the coordinator sees what a power cut has torn."""
+    for path in list(results.glob("outputs-*")):
+        index = int(path.name.partition("-")[2])
+        if index < len(report.observations):
+            report.observations[index].outputs_sha256 = file_sha256(path)
+            path.replace(results / f"tensors-{report.observations[index].outputs_sha256}")
+        else:  # Of the step that failed.
+            path.unlink()
+    content = report.SerializeToString()
+    (results / f"report-{hashlib.sha256(content).hexdigest()}").write_bytes(content)

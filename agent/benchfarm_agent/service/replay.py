@@ -18,13 +18,10 @@ from benchfarm_agent.service.host_lock import HostLock
 from benchfarm_agent.service.round_runner import RoundRunner, needed_files
 
 
-def write_replay(round_: Round, cache: ArtifactCache, folder: Path) -> None:
+def write_replay(round_: Round, files: Mapping[str, Path], folder: Path) -> None:
     (folder / "files").mkdir(parents=True, exist_ok=True)
-    for sha256 in needed_files(round_):
-        shutil.copyfile(cache.path(sha256), folder / "files" / sha256)
-    for worker in round_.workers:
-        for name in worker.env:
-            worker.env[name] = ""  # They may be secret, and such folders get sent to vendors.
+    for sha256, path in files.items():
+        shutil.copyfile(path, folder / "files" / sha256)
     (folder / "round.json").write_text(MessageToJson(round_, preserving_proto_field_name=True) + "\n")
 
 

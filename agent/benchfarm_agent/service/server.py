@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import os
+import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -13,38 +17,76 @@ from typing import Any, Callable, Iterator, Mapping
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
-from benchfarm_agent.rpc.agent_pb2 import Capabilities, DescribeRequest, Round, RoundEvent, RoundId
+from benchfarm_agent import __version__
+from benchfarm_agent.rpc import agent_pb2 as pb
 from benchfarm_agent.rpc.agent_pb2_grpc import AgentServicer, add_AgentServicer_to_server
 from benchfarm_agent.rpc.artifacts_pb2_grpc import add_ArtifactsServicer_to_server
 from benchfarm_agent.rpc.transport import COORDINATOR_NAME, SERVER_OPTIONS, Credentials
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.artifact_service import ArtifactService
 from benchfarm_agent.service.capabilities import Environments
+from benchfarm_agent.service.certificate import ServedCertificate
 from benchfarm_agent.service.descendants import adopt_orphans
+from benchfarm_agent.service.disk import disk_problem
 from benchfarm_agent.service.host_lock import HostLock
 from benchfarm_agent.service.journal import Journal, RoundLost
 
 
 class AgentService(AgentServicer):
-    def __init__(self, environments: Environments, journal: Journal, lock: HostLock) -> None:
+    def __init__(self, state: Path, environments: Environments, certificate: ServedCertificate, lock: HostLock) -> None:
+        self._state = state
         self._environments = environments
-        self._journal = journal
+        self._certificate = certificate
         self._lock = lock
+        self._instance = os.urandom(8).hex()
+        for partial in state.glob("artifacts/partial-*"):
+            partial.unlink()
+        self.cache = ArtifactCache(state / "artifacts")
+        self.journal = Journal(state, environments.pythons, self.cache, lock)
+        self.cache.in_use = self.journal.files_in_use
 
-    def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> Capabilities:
+    def Greet(self, request: pb.GreetRequest, context: grpc.ServicerContext) -> pb.Greeting:
+        self.cache.limit_bytes = request.cache_limit_bytes or self.cache.limit_bytes
+        free_bytes = 0
+        with suppress(OSError):
+            self.cache.make_room(0)
+            free_bytes = shutil.disk_usage(self._state).free
+        return pb.Greeting(
+            version=__version__,
+            instance=self._instance,
+            clock_unix_s=time.time(),
+            certificate_pem=self._certificate.pem,
+            running_rounds=self.journal.running(),
+            finished_rounds=self.journal.finished(),
+            disk_problem=disk_problem(self._state),
+            free_bytes=free_bytes,
+            host_lock=self._lock.identity(),
+        )
+
+    def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.Capabilities:
         probing = self._environments.needs_probing(request.worker_env)
         with self._lock.hold(exclusive=False) if probing else nullcontext():
             return self._environments.describe(request.worker_env)
 
-    def RunRound(self, request: Round, context: grpc.ServicerContext) -> Iterator[RoundEvent]:
+    def RunRound(self, request: pb.RoundRequest, context: grpc.ServicerContext) -> Iterator[pb.RoundEvent]:
         try:
-            yield from self._journal.follow(request)
+            self.ForgetRounds(pb.RoundIds(ids=request.forget), context)
+            yield from self.journal.follow(request.round)
         except RoundLost as error:
             context.abort(grpc.StatusCode.ABORTED, str(error))
 
-    def ForgetRound(self, request: RoundId, context: grpc.ServicerContext) -> Empty:
-        self._journal.forget(request.id)
+    def ForgetRounds(self, request: pb.RoundIds, context: grpc.ServicerContext) -> Empty:
+        for round_id in request.ids:
+            self.journal.forget(round_id)
         return Empty()
+
+    def Renew(self, request: pb.Certificate, context: grpc.ServicerContext) -> Empty:
+        self._certificate.renew(request.pem)
+        return Empty()
+
+    def FreeCache(self, request: Empty, context: grpc.ServicerContext) -> pb.Freed:
+        freed_bytes = self.cache.evict(math.inf, self.journal.files_in_use())
+        return pb.Freed(freed_bytes=freed_bytes, kept_bytes=self.cache.size_bytes())
 
 
 class CoordinatorOnly(grpc.ServerInterceptor):
@@ -69,16 +111,15 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT. The first line of output gives the address."""
     adopt_orphans()
+    certificate = ServedCertificate(Credentials.read(credentials), state)
     server = grpc.server(ThreadPoolExecutor(32), interceptors=[CoordinatorOnly()], options=SERVER_OPTIONS)
     try:
-        port = server.add_secure_port(listen, Credentials.read(credentials).for_server())
+        port = server.add_secure_port(listen, certificate.for_server())
     except RuntimeError as error:
         raise OSError(f"cannot listen on {listen}: the address is taken, or not one of this machine's") from error
-    cache = ArtifactCache(state / "artifacts")
-    known = Environments(environments)
-    journal = Journal(state, known.pythons, cache, lock)
-    add_AgentServicer_to_server(AgentService(known, journal, lock), server)
-    add_ArtifactsServicer_to_server(ArtifactService(cache, lock), server)
+    service = AgentService(state, Environments(environments), certificate, lock)
+    add_AgentServicer_to_server(service, server)
+    add_ArtifactsServicer_to_server(ArtifactService(service.cache, lock), server)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
@@ -89,4 +130,4 @@ def serve(
         else:
             threading.Event().wait()
     server.stop(grace=None)
-    journal.stop()
+    service.journal.stop()

@@ -36,6 +36,7 @@ def _describe(name: str) -> dict[str, Any]:
             for option, kind in backend.options.items()
         ]
         facts["reference_options_json"] = json.dumps(backend.reference_options)
+        facts["is_contained"] = vars(backend).get("is_contained", False)
         facts["package"], facts["version"] = _installed_package(backend)
         facts["accelerators"] = backend.accelerators()
     except BackendError as error:

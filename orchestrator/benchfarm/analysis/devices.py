@@ -10,7 +10,7 @@ from benchfarm_agent.rpc.agent_pb2 import Hardware
 def device_facts(device: Device) -> DeviceFacts:
     price = device.price if device.HasField("price") else None
     named = DeviceFacts(name=device.name, labels=list(device.labels), price=price)
-    return with_hardware(named, device.capabilities.hardware)
+    return with_hardware(named, device.capabilities.hardware) if device.HasField("capabilities") else named
 
 
 def with_hardware(device: DeviceFacts, hardware: Hardware) -> DeviceFacts:

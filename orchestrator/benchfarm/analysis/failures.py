@@ -6,7 +6,7 @@ from typing import Any, get_args
 from benchfarm.analysis.observations import observed
 from benchfarm.spec.job import Variant
 from benchfarm.spec.result import ErrorKind, JobError, Result, Setting
-from benchfarm_agent.rpc.agent_pb2 import Report
+from benchfarm_agent.rpc.agent_pb2 import Hardware, Report
 
 
 def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> JobError | None:
@@ -23,11 +23,18 @@ def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> J
     if len(versions) > 1:
         message = f"the runtime changed between trials: {' and '.join(sorted(versions))}"
         return JobError(kind="device", phase="start", message=message)
+    if len({_identity(trial.hardware) for trial in trials}) > 1:
+        message = "the device's hardware, system or agent changed between trials"
+        return JobError(kind="device", phase="start", message=message)
     strays = {cpu for each in observed(trials, "execute") for cpu in each.cpus} - set(planned.backend.cpus or ())
     if strays:
         message = f"{planned.backend.name} did not stay on the CPUs that it was pinned to; it also had {sorted(strays)}"
         return JobError(kind="unsupported", phase="execute", message=message)
     return _deviation(planned, actual_setting(trials))
+
+
+def _identity(hardware: Hardware) -> tuple[object, ...]:
+    return hardware.cpu, hardware.cores, hardware.kernel, hardware.gpu_driver, hardware.agent_version, *hardware.gpus
 
 
 def actual_setting(trials: Sequence[Report]) -> Setting:

@@ -21,7 +21,7 @@ def evaluate_gate(gate: GateSpec, results: list[Result]) -> GateResult:
 
 def _has_field(clause: Clause, result: Result) -> bool:
     # A job that is unfinished, or too slow to gather a percentile's samples, may be the very one to break the limit.
-    if result.status == "pending" or (clause.field.startswith("latency_ms.") and result.latency_ms):
+    if result.status in ("pending", "cancelled") or (clause.field.startswith("latency_ms.") and result.latency_ms):
         return True
     return any(value is not None for value in clause.values(result))
 

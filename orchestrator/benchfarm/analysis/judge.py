@@ -11,7 +11,7 @@ from benchfarm.analysis.observations import observed, optional, rounds_named, ti
 from benchfarm.analysis.output_check import Answers, Check, check_outputs, unchecked
 from benchfarm.analysis.statistics import summarize
 from benchfarm.analysis.validity import Concern
-from benchfarm.spec.job import Variant
+from benchfarm.spec.job import ReferencePlace, Variant
 from benchfarm.spec.measure import CheckLimits, Measure
 from benchfarm.spec.result import JobError, ReferenceFacts, Result, Validity
 from benchfarm_agent.rpc.agent_pb2 import Census, Report
@@ -24,8 +24,9 @@ class Evidence:
     variant: Variant
     measure: Measure
     rounds: Mapping[str, Report]
-    reference: Report | None
-    read_tensors: Callable[[str], list[Tensor]]
+    reference: Report | None = None
+    reference_place: ReferencePlace | None = None
+    read_tensors: Callable[[str], list[Tensor]] | None = None
 
     @property
     def trials(self) -> list[Report]:
@@ -79,6 +80,7 @@ def check_job(evidence: Evidence) -> Check:
 
 
 def _answers(report: Report, evidence: Evidence) -> Answers:
+    assert evidence.read_tensors
     later = {each.inputs_sha256: evidence.read_tensors(each.outputs_sha256) for each in observed([report], "infer")}
     return Answers(evidence.read_tensors(observed([report], "first_run")[0].outputs_sha256), later)
 
@@ -98,7 +100,7 @@ def _identified(evidence: Evidence) -> Result:
 
 
 def _reference_facts(evidence: Evidence, check: Check) -> ReferenceFacts | None:
-    place, report = evidence.variant.reference, evidence.reference
+    place, report = evidence.reference_place, evidence.reference
     if not (place and report and observed([report], "first_run") and (check.draws or evidence.measure.profile)):
         return None
     return ReferenceFacts(

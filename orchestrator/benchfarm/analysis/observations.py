@@ -19,6 +19,10 @@ def observed(reports: Iterable[Report], phase: str) -> list[Observation]:
     return [each for report in reports for each in report.observations if each.phase == phase]
 
 
+def output_files(reports: Iterable[Report]) -> set[str]:
+    return {each.outputs_sha256 for report in reports for each in report.observations} - {""}
+
+
 def samples_ms(*observations: Observation) -> Samples:
     return np.asarray(np.frombuffer(b"".join(each.samples_ns for each in observations), "<i8") / 1e6)
 

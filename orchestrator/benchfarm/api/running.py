@@ -1,23 +1,30 @@
-"""Submitting and resuming runs."""
+"""Submitting, following and stopping runs."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from benchfarm.api.planning import Planned, plan_run
-from benchfarm.api.reading import current_user, open_store
-from benchfarm.api.request import read_request
-from benchfarm.home import Home
-from benchfarm.rpc.coordinator_pb2 import Progress
-from benchfarm.scheduler.client import CoordinatorClient
-from benchfarm.scheduler.documents import run_document
-from benchfarm.scheduler.launcher import coordinator
-from benchfarm.scheduler.presence import HostRecord
+from benchfarm.api.request import Request, read_request
+from benchfarm.api.session import Session
+from benchfarm.home import Home, is_remote
+from benchfarm.rpc.coordinator_pb2 import Entry, Progress
 from benchfarm.spec.document import Document, Source
-from benchfarm.spec.errors import FarmError
+from benchfarm.spec.errors import FarmError, FilesLost, Overdue, Taken
 from benchfarm.spec.events import Observer
-from benchfarm.spec.inventory import Devices
-from benchfarm.spec.result import Result, RunDocument
-from benchfarm.store.references import find_run
+from benchfarm.spec.result import RunDocument
+
+_CHOICES = 10  # Of free devices, when other runs keep taking them first.
+_UPLOADS = 5
+
+
+@dataclass(frozen=True)
+class Queueing:
+    priority: int = 0
+    max_wait_s: float | None = None
+    detach: bool = False
 
 
 def submit(sweep: Source, inventory: Source | None = None) -> RunDocument:
@@ -25,50 +32,109 @@ def submit(sweep: Source, inventory: Source | None = None) -> RunDocument:
 
     Jobs that fail are results too. Raises BadInput if nothing could be planned, and FarmError if the farm broke.
     """
-    home, observer = Home.of_user(), Observer()
-    request = read_request(Document.load(sweep, "sweep"), inventory)
-    return run_plan(home, plan_run(home, request, observer.notice), observer)
+    document = run_request(
+        Home.of_user(), read_request(Document.load(sweep, "sweep"), inventory), Observer(), Queueing()
+    )
+    assert document
+    return document
 
 
-def run_plan(home: Home, planned: Planned, observer: Observer) -> RunDocument:
-    with _client(home, planned.plan.inventory, observer) as client:
-        client.upload(planned.files)
-        client.submit(planned.plan)
-        return _execute(client, planned.plan.id, observer)
+def run_request(home: Home, request: Request, observer: Observer, queueing: Queueing) -> RunDocument | None:
+    """None if it is detached."""
+    from benchfarm.api.planning import Planner
+
+    with Session(home, observer.notice, queueing.max_wait_s) as session:
+        planner = Planner(session, request)
+        for choices_left in reversed(range(_CHOICES)):
+            plan = planner.plan()
+            plan.chosen_as_free = plan.chosen_as_free if choices_left else {}
+            client, files = session.client(request.inventory), planner.files(plan)
+            client.upload(files)
+            try:
+                _with_files(partial(client.submit, plan), partial(client.upload, files))
+                break
+            except Taken:
+                continue
+        return _enter(session, plan.id, queueing, observer, files)
 
 
-def resume_run(home: Home, reference: str | None, failed: bool, observer: Observer) -> RunDocument:
-    with open_store() as store:
-        run_id = find_run(store, reference, current_user())
-        statuses = store.jobs_by_status(run_id)
-        if "pending" not in statuses and not (failed and statuses.keys() & {"failed", "mismatch"}):
-            observer.notice(f"run {run_id} has nothing left to run")
-            return run_document(store, run_id)
-        inventory = store.plan(run_id).inventory
-    with _client(home, inventory, observer) as client:
-        if failed:
-            client.retry_failed(run_id)
-        return _execute(client, run_id, observer)
+def resume_run(
+    home: Home, reference: str | None, failed: bool, observer: Observer, queueing: Queueing
+) -> RunDocument | None:
+    with Session(home, observer.notice, queueing.max_wait_s) as session:
+        run_id, inventory = session.archive.find_run(reference), None
+        if not is_remote():
+            store = session.own_archive.store
+            if not store.jobs_by_status(run_id).keys() & {"pending", "cancelled", *(("failed", "mismatch") * failed)}:
+                observer.run_id = run_id
+                observer.notice(f"run {run_id} has nothing left to run")
+                return None if queueing.detach else session.archive.run(run_id)
+            inventory = store.inventory(run_id)
+        session.client(inventory).reopen(run_id, failed)
+        return _enter(session, run_id, queueing, observer, {})
+
+
+def watch_run(home: Home, reference: str | None, observer: Observer) -> RunDocument:
+    with Session(home, observer.notice) as session:
+        run_id = session.archive.find_run(reference)
+        observer.started(run_id)
+        with _resumable(run_id):
+            if client := session.open(None):
+                client.watch(run_id, partial(_pass_on, observer))
+            document = session.archive.run(run_id)
+            if document.run.finished_at is None:
+                raise FarmError(f"run {run_id} is not finished, and not in the queue")
+        return document
+
+
+def cancel_run(session: Session, reference: str | None) -> str:
+    run_id = session.archive.find_run(reference)
+    if client := session.open(None):
+        client.cancel(run_id)
+    else:
+        session.own_archive.store.cancel(run_id)
+    return run_id
+
+
+def _enter(
+    session: Session, run_id: str, queueing: Queueing, observer: Observer, files: dict[str, Path]
+) -> RunDocument | None:
+    client = session.client(None)
+    entry = Entry(
+        run_id=run_id, priority=queueing.priority, max_wait_s=queueing.max_wait_s, client=secrets.token_hex(8)
+    )
+    observer.started(run_id)
+    with _resumable(run_id):
+        if queueing.detach:
+            client.detach(entry)
+            return None
+        entry.has_files = bool(files)
+        _with_files(partial(client.execute, entry, partial(_pass_on, observer)), partial(client.upload, files))
+        return session.archive.run(run_id)
+
+
+def _with_files(call: Callable[[], None], upload: Callable[[], None]) -> None:
+    for _ in range(_UPLOADS):
+        try:
+            return call()
+        except FilesLost:
+            upload()
+    return call()
 
 
 @contextmanager
-def _client(home: Home, inventory: Devices, observer: Observer) -> Iterator[CoordinatorClient]:
-    wanted = HostRecord(inventory=inventory, is_lab=False, exit_when_idle=True)
-    with coordinator(home, wanted, observer.notice), closing(CoordinatorClient(home, observer.notice)) as client:
-        yield client
-
-
-def _execute(client: CoordinatorClient, run_id: str, observer: Observer) -> RunDocument:
-    def on_progress(progress: Progress) -> None:
-        if progress.HasField("result_json"):
-            result = Result.model_validate_json(progress.result_json)
-            observer.finished(result, progress.finished_jobs, progress.total_jobs)
-        else:
-            observer.working(progress.activity, progress.finished_jobs, progress.total_jobs)
-
-    observer.started(run_id)
+def _resumable(run_id: str) -> Iterator[None]:
     try:
-        client.execute(run_id, on_progress)
-        return client.get_run(run_id)
+        yield
     except FarmError as error:
-        raise FarmError(f"{error}\n  Finished results are kept, and `farm resume {run_id}` runs the rest.") from None
+        kind = Overdue if isinstance(error, Overdue) else FarmError
+        raise kind(f"{error}\n  Finished results are kept, and `farm resume {run_id}` runs the rest.") from None
+
+
+def _pass_on(observer: Observer, progress: Progress) -> None:
+    counts, outcome = (progress.finished_jobs, progress.total_jobs), progress.outcome
+    if progress.HasField("outcome"):
+        figure = outcome.median_ms if outcome.HasField("median_ms") else outcome.error_kind
+        observer.finished(outcome.key, outcome.status, figure, *counts)
+    elif progress.activity:
+        observer.working(progress.activity, *counts)

@@ -1,15 +1,13 @@
 """Commands about the farm itself."""
 
 import json
-import sys
 from enum import Enum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from benchfarm.cli import options as o
-from benchfarm.cli.output import Output
+from benchfarm.cli.output import Output, open_session, tell
 
 if TYPE_CHECKING:
     from benchfarm.rpc.coordinator_pb2 import Device
@@ -23,45 +21,52 @@ class SchemaName(str, Enum):
 
 def up(
     inventory: o.InventoryOption = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also serve enrolled users there.")] = None,
+    ray_address: Annotated[str | None, typer.Option(metavar="A", help="Run on this Ray cluster.")] = None,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay, until Ctrl-C or SIGTERM.")] = False,
 ) -> None:
-    """Start a coordinator that stays, for later commands to use."""
-    from benchfarm.api.request import load_inventory
-
-    wanted = load_inventory(inventory)
-    from benchfarm.api import lab
-    from benchfarm.home import Home
+    """Start a coordinator that stays, for later commands to use. Given to a running one, -i changes its devices."""
+    from benchfarm.api import fleet, lab
 
     def on_ready(found: list["Device"]) -> None:
-        _tell(f"the coordinator is up, with {', '.join(device.name for device in found)}; `farm down` stops it")
+        names = ", ".join(device.name for device in found) if len(found) <= 10 else f"{len(found)} devices"
+        tell(f"the coordinator is up, with {names}; `farm down` stops it")
+        for device in found:
+            if device.status.state in ("away", "quarantined"):
+                tell(f"{device.name} is {device.status.state}: {device.status.detail}")
 
-    lab.up(Home.of_user(), wanted, foreground, _tell, on_ready)
+    fleet.require_own_farm("start its coordinator")
+    with open_session() as session:
+        lab.up(session, inventory, listen, ray_address, foreground, on_ready)
 
 
 def down() -> None:
-    """Stop the coordinator. Unfinished runs can be resumed."""
-    from benchfarm.api import lab
+    """Stop the coordinator. Detached runs go on with the next `farm up`, and others can be resumed."""
+    from benchfarm.api import fleet, lab
     from benchfarm.home import Home
 
-    _tell("the coordinator has stopped" if lab.down(Home.of_user()) else "no coordinator is up")
+    fleet.require_own_farm("stop its coordinator")
+    tell("the coordinator has stopped" if lab.down(Home.of_user()) else "no coordinator is up")
 
 
-def devices(
-    inventory: o.InventoryOption = None, format_: o.ListFormatOption = o.ListFormat.table, save: o.SaveOption = None
-) -> None:
-    """List the devices."""
-    from benchfarm.reports import listings
+def status(format_: o.ListFormatOption = o.ListFormat.table, save: o.SaveOption = None) -> None:
+    """Show what each device is doing, and the unfinished runs."""
+    from benchfarm.api import fleet
+    from benchfarm.reports.lab import render_status
 
-    Output(format_, save).listing(listings.devices(_devices(inventory)))
+    with open_session() as session:
+        output, found = Output(format_, save), fleet.status(session)
+    output.emit(lambda name: render_status(found, name))
 
 
-def backends(
-    inventory: o.InventoryOption = None, format_: o.ListFormatOption = o.ListFormat.table, save: o.SaveOption = None
-) -> None:
-    """List what each device can run, and how to get the rest."""
-    from benchfarm.reports import listings
+def gc(inventory: o.InventoryOption = None, format_: o.ListFormatOption = o.ListFormat.table) -> None:
+    """Free the caches of the coordinator and its agents. Results and what unfinished runs need are kept."""
+    from benchfarm.api import fleet
+    from benchfarm.api.request import load_inventory
+    from benchfarm.reports.lab import freed_caches
 
-    Output(format_, save).listing(listings.backends(_devices(inventory)))
+    with open_session() as session:
+        Output(format_, None).listing(freed_caches(fleet.free_caches(session, load_inventory(inventory))))
 
 
 def schema(name: SchemaName) -> None:
@@ -75,17 +80,3 @@ def schema(name: SchemaName) -> None:
     else:
         found = (Sweep if name is SchemaName.sweep else Inventory).model_json_schema()
     print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **found}, indent=2))
-
-
-def _devices(inventory: Path | None) -> list["Device"]:
-    from benchfarm.api.planning import find_devices
-    from benchfarm.api.request import load_inventory
-    from benchfarm.home import Home
-
-    return find_devices(Home.of_user(), load_inventory(inventory), _tell)[1]
-
-
-def _tell(text: str) -> None:
-    from benchfarm.reports.text import one_line
-
-    print(one_line(text), file=sys.stderr, flush=True)

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import os
 import signal
 import sys
 from typing import Annotated
@@ -10,16 +9,20 @@ from typing import Annotated
 import typer
 
 from benchfarm import __version__
-from benchfarm.cli import farm_commands, run_commands, store_commands
+from benchfarm.cli import device_commands, farm_commands, run_commands, store_commands, user_commands
 from benchfarm.spec.errors import BadInput, FarmError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (
     *(run_commands.init, run_commands.submit, run_commands.bench, run_commands.resume),
+    *(farm_commands.status, run_commands.watch, run_commands.cancel),
     *(store_commands.runs, store_commands.results, store_commands.show, store_commands.logs),
-    *(farm_commands.up, farm_commands.down, farm_commands.devices, farm_commands.backends, farm_commands.schema),
+    *(farm_commands.up, farm_commands.down, farm_commands.gc, farm_commands.schema),
+    *(device_commands.devices, device_commands.backends, device_commands.doctor),
+    *(device_commands.reserve, device_commands.release, user_commands.revoke),
 ):
     app.command()(_command)
+app.add_typer(user_commands.user_app, name="user")
 
 
 def _print_version(asked: bool) -> None:
@@ -36,9 +39,6 @@ def _farm(
 
     Exit status: 0 all is well, 1 a job or gate failed, 2 bad input, 3 the farm could not work, 130 interrupted.
     """
-    for name in ("FARM_ADDRESS", "FARM_CREDENTIALS"):
-        if os.environ.get(name):
-            raise BadInput(f"{name} is set, but this version of benchfarm has no remote coordinators", "Unset it.")
 
 
 def main() -> None:

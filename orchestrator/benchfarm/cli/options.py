@@ -1,10 +1,15 @@
 """Options that several commands share."""
 
+import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from benchfarm.spec.errors import BadInput
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Format(str, Enum):
@@ -33,7 +38,20 @@ SetOption = Annotated[Texts, typer.Option("--set", metavar="KEY=VALUE", help="Ch
 OnlyOption = Annotated[Texts, typer.Option(metavar="EXPR", help="Only these jobs: 'model.name == yolo*'.")]
 TagOption = Annotated[Texts, typer.Option(metavar="K=V", help="Find the run later as tag:K=V. May repeat.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="List the jobs, and why any cannot run.")]
+PriorityOption = Annotated[int, typer.Option(min=-1000, max=1000, metavar="N", help="Higher goes first.")]
+MaxWaitOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Give up a device after waiting this long for it: 90s, 15m, 2h.")
+]
+DetachOption = Annotated[bool, typer.Option("--detach", help="Print the run's id, and leave it running.")]
 RunArgument = Annotated[
     str | None, typer.Argument(help="The start of an id, a sweep's name or tag:K=V. Default: your latest.")
 ]
 JobArgument = Annotated[str, typer.Argument(help="A job's id, or its number or key in your latest run.")]
+
+
+def duration_s(text: str, option: str) -> float:
+    part = r"\s*(\d{1,9}(?:\.\d+)?)\s*(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)\s*"
+    total_s = sum(float(count) * _UNITS_S[unit[0]] for count, unit in re.findall(part, text.lower()))
+    if not re.fullmatch(f"(?:{part})+", text.lower()) or not 0 < total_s < 1e8:
+        raise BadInput(f'"{text}" is not a length of time', "Write one such as 90s, 15m, 1h30m or 2d.", source=option)
+    return total_s

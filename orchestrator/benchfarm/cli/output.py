@@ -11,6 +11,7 @@ from benchfarm.cli.options import Format, ListFormat, Texts
 from benchfarm.spec.errors import BadInput, suggest
 
 if TYPE_CHECKING:
+    from benchfarm.api.session import Session
     from benchfarm.reports.listings import Listing
     from benchfarm.spec.result import RunDocument
 
@@ -45,6 +46,19 @@ class Output:
         for format_ in {self._shown, *(format_ for format_, _ in self._saves)} - renderers.keys():
             raise BadInput(f"this cannot be written as {format_}", f"Use {', '.join(renderers)}.")
         self.emit(lambda format_: renderers[format_]())
+
+
+def tell(text: str) -> None:
+    from benchfarm.reports.text import one_line
+
+    print(one_line(text), file=sys.stderr, flush=True)
+
+
+def open_session() -> "Session":
+    from benchfarm.api.session import Session
+    from benchfarm.home import Home
+
+    return Session(Home.of_user(), tell)
 
 
 def render_run(document: "RunDocument", format_: str) -> str:

@@ -1,6 +1,5 @@
-"""Commands that measure."""
+"""Commands that measure, and follow or stop a run."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
@@ -10,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchfarm.cli import options as o
-from benchfarm.cli.output import Output
-from benchfarm.spec.errors import BadInput
+from benchfarm.cli.output import Output, open_session, tell
+from benchfarm.spec.errors import BadInput, Overdue
 
 if TYPE_CHECKING:
     from benchfarm.api.request import Request
+    from benchfarm.api.running import Queueing
     from benchfarm.spec.events import Observer
     from benchfarm.spec.result import RunDocument
 
@@ -34,6 +34,9 @@ def submit(
     only: o.OnlyOption = None,
     tag: o.TagOption = None,
     dry_run: o.DryRunOption = False,
+    priority: o.PriorityOption = 0,
+    max_wait: o.MaxWaitOption = None,
+    detach: o.DetachOption = False,
     format_: o.FormatOption = o.Format.table,
     save: o.SaveOption = None,
 ) -> None:
@@ -42,7 +45,7 @@ def submit(
     from benchfarm.spec.document import Document
 
     request = read_request(Document.load(sweep, "sweep"), inventory, overrides or (), only or (), tag or ())
-    _carry_out(request, dry_run, Output(format_, save))
+    _carry_out(request, dry_run, _queueing(priority, max_wait, detach, save), Output(format_, save))
 
 
 def bench(
@@ -60,6 +63,9 @@ def bench(
     only: o.OnlyOption = None,
     tag: o.TagOption = None,
     dry_run: o.DryRunOption = False,
+    priority: o.PriorityOption = 0,
+    max_wait: o.MaxWaitOption = None,
+    detach: o.DetachOption = False,
     format_: o.FormatOption = o.Format.table,
     save: o.SaveOption = None,
 ) -> None:
@@ -83,13 +89,19 @@ def bench(
     }
     document = Document(sweep, Path.cwd(), overridden={(): "the command line"})
     _carry_out(
-        read_request(document, inventory, overrides or (), only or (), tag or ()), dry_run, Output(format_, save)
+        read_request(document, inventory, overrides or (), only or (), tag or ()),
+        dry_run,
+        _queueing(priority, max_wait, detach, save),
+        Output(format_, save),
     )
 
 
 def resume(
     run: o.RunArgument = None,
     failed: Annotated[bool, typer.Option("--failed", help="Also run the failed jobs again.")] = False,
+    priority: o.PriorityOption = 0,
+    max_wait: o.MaxWaitOption = None,
+    detach: o.DetachOption = False,
     format_: o.FormatOption = o.Format.table,
     save: o.SaveOption = None,
 ) -> None:
@@ -97,28 +109,48 @@ def resume(
     from benchfarm.api.running import resume_run
     from benchfarm.home import Home
 
-    _follow(lambda observer: resume_run(Home.of_user(), run, failed, observer), Output(format_, save))
+    queueing = _queueing(priority, max_wait, detach, save)
+    _follow(lambda observer: resume_run(Home.of_user(), run, failed, observer, queueing), Output(format_, save))
 
 
-def _carry_out(request: "Request", dry_run: bool, output: Output) -> None:
-    from benchfarm.api.planning import plan_run
+def watch(run: o.RunArgument = None, format_: o.FormatOption = o.Format.table, save: o.SaveOption = None) -> None:
+    """Follow a run to its end, and print its results. Ctrl-C leaves it running."""
+    from benchfarm.api.running import watch_run
     from benchfarm.home import Home
 
-    home = Home.of_user()
+    _follow(lambda observer: watch_run(Home.of_user(), run, observer), Output(format_, save), is_own=False)
 
-    def work(observer: "Observer") -> "RunDocument":
-        planned = plan_run(home, request, observer.notice)
-        from benchfarm.api.running import run_plan
 
-        return run_plan(home, planned, observer)
+def cancel(run: Annotated[str, typer.Argument(help="The start of an id, a sweep's name or tag:K=V.")]) -> None:
+    """Stop a run. Its finished results are kept."""
+    from benchfarm.api.running import cancel_run
+
+    with open_session() as session:
+        tell(f"run {cancel_run(session, run)} has no job left to run")
+
+
+def _queueing(priority: int, max_wait: str | None, detach: bool, save: o.Texts) -> "Queueing":
+    if detach and save:
+        raise BadInput("a detached run has no results to save yet", "Use `farm watch RUN --save …`.", source="--save")
+    max_wait_s = None if max_wait is None else o.duration_s(max_wait, "--max-wait")
+    from benchfarm.api.running import Queueing
+
+    return Queueing(priority, max_wait_s, detach)
+
+
+def _carry_out(request: "Request", dry_run: bool, queueing: "Queueing", output: Output) -> None:
+    from benchfarm.api.planning import Planner
+    from benchfarm.api.running import run_request
+    from benchfarm.home import Home
 
     if dry_run:
-        output.run(plan_run(home, request, lambda text: print(text, file=sys.stderr)).plan.preview())
+        with open_session() as session:
+            output.run(Planner(session, request).plan().preview())
     else:
-        _follow(work, output)
+        _follow(lambda observer: run_request(Home.of_user(), request, observer, queueing), output)
 
 
-def _follow(work: Callable[["Observer"], "RunDocument"], output: Output) -> None:
+def _follow(work: Callable[["Observer"], "RunDocument | None"], output: Output, is_own: bool = True) -> None:
     from benchfarm.analysis.gates import passed
     from benchfarm.reports.progress import progress_display
 
@@ -126,12 +158,15 @@ def _follow(work: Callable[["Observer"], "RunDocument"], output: Output) -> None
     try:
         with closing(display):
             document = work(display)
-    except KeyboardInterrupt:
-        if display.run_id:
-            from benchfarm.api.reading import read_run
-
-            output.run(read_run(display.run_id))
-            print(f"interrupted: `farm resume {display.run_id}` runs the rest", file=sys.stderr)
+    except (KeyboardInterrupt, Overdue) as stop:
+        if display.run_id and is_own:
+            with open_session() as session:
+                output.run(session.archive.run(display.run_id))
+            if isinstance(stop, KeyboardInterrupt):
+                tell(f"interrupted: `farm resume {display.run_id}` runs the rest")
         raise
-    output.run(document)
-    raise typer.Exit(0 if passed(document) else 1)
+    if document is None:
+        print(display.run_id)
+    else:
+        output.run(document)
+        raise typer.Exit(0 if passed(document) else 1)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from benchfarm.cli import options as o
-from benchfarm.cli.output import Output, render_run
+from benchfarm.cli.output import Output, open_session, render_run, tell
 
 
 def runs(
@@ -16,17 +16,16 @@ def runs(
     save: o.SaveOption = None,
 ) -> None:
     """List the runs, newest first."""
-    from benchfarm.api.reading import list_runs
     from benchfarm.reports import listings
 
-    Output(format_, save).listing(listings.runs(list_runs(limit or None)))
+    with open_session() as session:
+        Output(format_, save).listing(listings.runs(session.archive.runs(limit or None)))
 
 
 def results(run: o.RunArgument = None, format_: o.FormatOption = o.Format.table, save: o.SaveOption = None) -> None:
     """Print a run's results."""
-    from benchfarm.api.reading import read_run
-
-    Output(format_, save).run(read_run(run))
+    with open_session() as session:
+        Output(format_, save).run(session.archive.run(session.archive.find_run(run)))
 
 
 def show(
@@ -42,36 +41,37 @@ def show(
     save: o.SaveOption = None,
 ) -> None:
     """Print all that is known of one job."""
-    from benchfarm.api.reading import job_reports, read_job
     from benchfarm.reports.detail import describe
 
-    output, document = Output(format_, save), read_job(job)
-    (result,) = document.results
-    own = {"table": lambda: describe(result), "json": lambda: result.model_dump_json(indent=2) + "\n"}
-    if tensors or repro:
-        from benchfarm.api import exports
+    with open_session() as session:
+        output, archive = Output(format_, save), session.archive
+        document = archive.job(job)
+        (result,) = document.results
+        own = {"table": lambda: describe(result), "json": lambda: result.model_dump_json(indent=2) + "\n"}
+        if tensors or repro:
+            from benchfarm.api import exports
 
-        if tensors:
-            exports.export_tensors(result, tensors)
-            print(f"wrote the tensors to {tensors}", file=sys.stderr)
-        if repro:
-            exports.export_repro(document.run.id, result, repro)
-            print(f"wrote {repro}: copy it to a device, and run it there with `farm-agent run DIR`", file=sys.stderr)
-    if samples:
-        from benchfarm.reports.samples import samples as list_samples
+            if tensors:
+                exports.export_tensors(archive, result, tensors)
+                tell(f"wrote the tensors to {tensors}")
+            if repro:
+                exports.export_repro(archive, result, repro)
+                tell(f"wrote {repro}: copy it to a device, and run it there with `farm-agent run DIR`")
+        if samples:
+            from benchfarm.reports.samples import samples as list_samples
 
-        output.listing(list_samples(result, job_reports(result.job)))
-    else:
-        output.emit(lambda name: own[name]() if name in own else render_run(document, name))
+            output.listing(list_samples(result, archive.rounds(result.job)))
+        else:
+            output.emit(lambda name: own[name]() if name in own else render_run(document, name))
 
 
 def logs(job: o.JobArgument) -> None:
     """Print what a job's workers wrote."""
-    from benchfarm.api.reading import job_reports, read_job
     from benchfarm.reports import detail
 
-    (result,) = read_job(job).results
-    reports = job_reports(result.job)
+    with open_session() as session:
+        (result,) = session.archive.job(job).results
+        reports = session.archive.rounds(result.job)
     sys.stdout.write(detail.logs(reports))
     if not reports:
-        print(f"job {result.job} is {result.status}, and no worker has run for it", file=sys.stderr)
+        tell(f"job {result.job} is {result.status}, and no worker has run for it")

@@ -1,21 +1,24 @@
-"""The coordinator's connection to one agent."""
+"""The calls to one agent, each tried once."""
 
 import asyncio
+import hashlib
+import threading
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from benchfarm.fleet.identities import LOCAL_AGENT
-from benchfarm.spec.errors import FarmError
+from google.protobuf.empty_pb2 import Empty
+
+from benchfarm.spec.errors import MissingFile
+from benchfarm_agent.rpc import agent_pb2 as pb
 from benchfarm_agent.rpc import agent_pb2_grpc, artifacts_pb2_grpc
-from benchfarm_agent.rpc.agent_pb2 import Capabilities, DescribeRequest, Report, Round, RoundId
-from benchfarm_agent.rpc.artifacts_pb2 import Digests
+from benchfarm_agent.rpc.artifacts_pb2 import Chunk
 from benchfarm_agent.rpc.transport import Credentials, channel_options
-from benchfarm_agent.service.artifact_cache import ArtifactCache
-from benchfarm_agent.service.artifact_service import upload_chunks
-from benchfarm_agent.service.round_runner import needed_files
+from benchfarm_agent.service.artifact_cache import ArtifactCache, DigestMismatch
+from benchfarm_agent.service.artifact_service import LIGHT_BYTES, upload_chunks
+from benchfarm_agent.service.host_lock import HostLock
 
 if TYPE_CHECKING:
     from benchfarm_agent.rpc.agent_pb2_grpc import AgentAsyncStub
@@ -23,75 +26,137 @@ if TYPE_CHECKING:
 
 import grpc
 
-_RETURN_WITHIN_S = 30
-_ATTEMPTS = 3
-_PAUSE_S = 1
+RpcError = grpc.aio.AioRpcError
+_CHUNKS_PER_READ = 16
+_UPLOADS_PER_ROUND = 3
+_ANSWER_WITHIN_S = 30
+T = TypeVar("T")
 
 
-class DeviceFault(Exception):
-    """The infrastructure failed, more often than is worth another try."""
+class TornRound(Exception):
+    """What the agent kept of a round is damaged."""
 
 
-@dataclass(frozen=True)
-class Collected:
-    report: Report
-    outputs: dict[int, list[bytes]]  # The pieces of each tensor file, by its observation's index.
+class ChannelClosed(Exception):
+    """The link has given this connection up."""
 
 
 class AgentClient:
-    def __init__(self, device: str, address: str, credentials: Credentials, cache: ArtifactCache) -> None:
-        self._device = device
-        self._cache = cache
-        options = channel_options(LOCAL_AGENT.name)
-        self._channel = grpc.aio.secure_channel(address, credentials.for_client(), options)
-        self._agent = cast("AgentAsyncStub", agent_pb2_grpc.AgentStub(self._channel))
+    def __init__(self, address: str, server_name: str, credentials: Credentials) -> None:
+        self.target = (address, server_name)
+        self._channel = grpc.aio.secure_channel(
+            f"dns:///{address}", credentials.for_client(), channel_options(server_name)
+        )
+        self.calls = cast("AgentAsyncStub", agent_pb2_grpc.AgentStub(self._channel))
         self._artifacts = cast("ArtifactsAsyncStub", artifacts_pb2_grpc.ArtifactsStub(self._channel))
 
-    async def describe(self, worker_env: dict[str, str]) -> Capabilities:
-        try:
-            await self._connected()
-            return await self._agent.Describe(DescribeRequest(worker_env=worker_env))
-        except (DeviceFault, grpc.aio.AioRpcError) as error:
-            raise FarmError(f'the agent of "{self._device}" does not answer') from error
+    @property
+    def is_connected(self) -> bool:
+        return self._channel.get_state() == grpc.ChannelConnectivity.READY
 
-    async def run(self, round_: Round, on_waiting: Callable[[bool], None]) -> Collected:
-        """The round's id makes a retry safe: what the agent finished is collected, not run again."""
-        for _ in range(_ATTEMPTS):
+    async def disconnection(self) -> None:
+        await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def forget(self, round_ids: Iterable[str]) -> None:
+        request = pb.RoundIds(ids=round_ids)
+        await self._while_open(lambda: self.calls.ForgetRounds(request, timeout=_ANSWER_WITHIN_S))
+
+    async def free_cache(self) -> pb.Freed:
+        return await self._while_open(lambda: self.calls.FreeCache(Empty(), timeout=10 * _ANSWER_WITHIN_S))
+
+    async def run(
+        self, request: pb.RoundRequest, cache: ArtifactCache, lock: HostLock | None, on_waiting: Callable[[bool], None]
+    ) -> pb.Report:
+        """Send the files that the agent lacks, and put the round's outputs in the cache."""
+        return await self._while_open(lambda: self._run(request, cache, lock, on_waiting))
+
+    async def _while_open(self, call: Callable[[], Awaitable[T]]) -> T:
+        """gRPC reports a closed or broken channel as a cancelled task. Only the caller's own cancellation may pass."""
+
+        async def guarded() -> T:
             try:
-                await self._connected()
-                await self._send_files(round_)
-                return await self._collect(round_, on_waiting)
-            except grpc.aio.AioRpcError as error:
-                reason = error.details()
-                # A call can fail before its channel has noticed, which would then still pass for ready.
-                await asyncio.sleep(_PAUSE_S)
-        raise DeviceFault(
-            f'the agent of "{self._device}" failed {_ATTEMPTS} times during this job, last with: {reason}'
-        )
+                return await call()
+            except (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.UsageError):
+                raise ChannelClosed from None
 
-    async def forget(self, round_id: str) -> None:
-        # An agent that cannot be told has lost the worker too, and drops uncollected rounds by itself.
-        with suppress(grpc.aio.AioRpcError):
-            await self._agent.ForgetRound(RoundId(id=round_id), timeout=_RETURN_WITHIN_S)
-
-    async def _connected(self) -> None:
+        task = asyncio.ensure_future(guarded())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
         try:
-            await asyncio.wait_for(self._channel.channel_ready(), _RETURN_WITHIN_S)
-        except asyncio.TimeoutError:
-            raise DeviceFault(f'the agent of "{self._device}" did not answer for {_RETURN_WITHIN_S} s') from None
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
 
-    async def _send_files(self, round_: Round) -> None:
-        for sha256 in (await self._artifacts.FindMissing(Digests(sha256=needed_files(round_)))).sha256:
-            if sha256 not in self._cache:
-                raise FarmError(f"{self._cache.path(sha256)} is gone from the cache; submit the sweep again")
-            await self._artifacts.Upload(upload_chunks(sha256, self._cache.path(sha256)))
+    async def _run(
+        self, request: pb.RoundRequest, cache: ArtifactCache, lock: HostLock | None, on_waiting: Callable[[bool], None]
+    ) -> pb.Report:
+        for _ in range(_UPLOADS_PER_ROUND):
+            files: dict[str, list[bytes]] = defaultdict(list)
+            missing: Sequence[str] = ()
+            async for event in self.calls.RunRound(request):
+                if event.HasField("part"):
+                    files[event.part.name].append(event.part.data)
+                elif event.HasField("missing"):
+                    missing = event.missing.sha256
+                else:
+                    on_waiting(event.waiting)
+            if not missing:
+                return await _collect(files, cache)
+            for sha256 in missing:
+                await self.upload(sha256, cache, lock)
+        raise TornRound("its files are damaged as soon as they are stored")
 
-    async def _collect(self, round_: Round, on_waiting: Callable[[bool], None]) -> Collected:
-        files: dict[str, list[bytes]] = defaultdict(list)
-        async for event in self._agent.RunRound(round_):
-            if event.HasField("part"):
-                files[event.part.name].append(event.part.data)
-            else:
-                on_waiting(event.waiting)
-        report = Report.FromString(b"".join(files.pop("report")))
-        return Collected(report, {int(name.removeprefix("outputs-")): parts for name, parts in files.items()})
+    async def upload(self, sha256: str, cache: ArtifactCache, lock: HostLock | None) -> None:
+        """`lock` is this machine's. If the agent shares it, it is None: holding it at both ends could deadlock."""
+        if not await asyncio.to_thread(cache.__contains__, sha256):
+            raise MissingFile(sha256)
+        path = cache.path(sha256)
+        chunks, is_heavy = upload_chunks(sha256, path), path.stat().st_size > LIGHT_BYTES
+
+        async def read() -> AsyncIterator[Chunk]:
+            while batch := await asyncio.to_thread(lambda: list(islice(chunks, _CHUNKS_PER_READ))):
+                for chunk in batch:
+                    yield chunk
+
+        try:
+            async with _shared(lock) if lock and is_heavy else nullcontext():
+                await self._artifacts.Upload(read())
+        except RpcError as error:
+            cache.distrust([sha256])
+            if error.code() == grpc.StatusCode.DATA_LOSS and not await asyncio.to_thread(cache.__contains__, sha256):
+                raise MissingFile(sha256) from None
+            raise
+
+
+@asynccontextmanager
+async def _shared(lock: HostLock) -> AsyncIterator[None]:
+    loop, held, done = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    def hold() -> None:
+        with lock.hold(exclusive=False):
+            loop.call_soon_threadsafe(held.set)
+            done.wait()
+
+    threading.Thread(target=hold, daemon=True).start()
+    try:
+        await held.wait()
+        yield
+    finally:
+        done.set()
+
+
+async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache) -> pb.Report:
+    name = next((name for name in files if name.startswith("report-")), "")
+    content = b"".join(files[name])
+    if name != f"report-{hashlib.sha256(content).hexdigest()}":
+        raise TornRound("its report was damaged on the device's disk")
+    report = pb.Report.FromString(content)
+    try:
+        for sha256 in {each.outputs_sha256 for each in report.observations} - {""}:
+            if not (cache.is_verified(sha256) and sha256 in cache):
+                await asyncio.to_thread(cache.add, files[f"tensors-{sha256}"], sha256)
+    except DigestMismatch:
+        raise TornRound("its outputs were damaged on the device's disk") from None
+    return report

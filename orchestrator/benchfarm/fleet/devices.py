@@ -1,19 +1,33 @@
-"""An inventory's devices, with what each can run."""
+"""An inventory's devices: where they are, and what each can run."""
 
-from benchfarm.rpc.coordinator_pb2 import Device
-from benchfarm.spec.inventory import Devices, DeviceSpec
+from benchfarm.rpc.coordinator_pb2 import Device, DeviceStatus
+from benchfarm.spec.inventory import Devices, DeviceSpec, join_address
 from benchfarm_agent.rpc.agent_pb2 import Capabilities
 from benchfarm_agent.service.capabilities import Environments
 
 
-def describe_device(name: str, spec: DeviceSpec, capabilities: Capabilities) -> Device:
-    labels = dict.fromkeys([*(spec.labels or ()), *capabilities.hardware.labels])
-    return Device(name=name, labels=labels, price=spec.price, capabilities=capabilities)
+def agent_address(spec: DeviceSpec) -> str:
+    from benchfarm.fleet.ssh_config import real_host
+
+    return join_address(real_host(str(spec.host)), spec.port)
+
+
+def describe_device(name: str, spec: DeviceSpec, capabilities: Capabilities | None, status: DeviceStatus) -> Device:
+    labels = dict.fromkeys([*(spec.labels or ()), *(capabilities.hardware.labels if capabilities else ())])
+    return Device(
+        name=name,
+        labels=labels,
+        price=spec.price,
+        capabilities=capabilities,
+        status=status,
+        installed=spec.installed_names(),
+    )
 
 
 def survey_local(inventory: Devices) -> list[Device]:
     """What their agents would answer. Asking here lets a bad sweep be refused before Ray starts."""
+    idle = DeviceStatus(state="idle", is_open=True)
     return [
-        describe_device(name, spec, Environments(spec.environments).describe(spec.env))
+        describe_device(name, spec, Environments(spec.environments).describe(spec.env), idle)
         for name, spec in inventory.items()
     ]

@@ -55,6 +55,10 @@ class Enrolments:
         record = self._read(slot) if slot.endswith(".user.benchfarm") else None
         return record["name"] if record and record["serial"] == serial else None
 
+    def stamp(self) -> int | None:
+        """Changes with every enrolment and revocation."""
+        return self._folder.stat().st_mtime_ns if self._folder.exists() else None
+
     def _read(self, slot: str) -> Any:
         try:
             return json.loads((self._folder / slot).read_bytes())

@@ -61,9 +61,20 @@ def inspect(path: Path) -> ModelInfo:
         "onnx",
         {None: inputs},
         precisions={_PRECISIONS[dtype] for dtype in dtypes if dtype in _PRECISIONS},
-        side_files=sorted({e.value for t in constants.values() for e in t.external_data if e.key == "location"}),
+        side_files=sorted(set(_side_files(model))),
         image_size=(sides[0], sides[-1]) if sides else None,
     )
+
+
+def _side_files(message: Any) -> Iterator[str]:
+    """Wherever a tensor can stand: the runtime opens them all."""
+    if message.DESCRIPTOR.name == "TensorProto":  # Listing its fields would copy its weights.
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
+    elif message.DESCRIPTOR.name != "ValueInfoProto":
+        for field, value in message.ListFields():
+            if field.message_type:
+                for part in [value] if hasattr(value, "ListFields") else value:
+                    yield from _side_files(part)
 
 
 def dtype_name(element_type: int) -> str:

@@ -13,7 +13,7 @@ from benchfarm.spec.errors import BadInput, Key, at_key, suggest
 from benchfarm.spec.model import Model, ModelInfo
 from benchfarm.spec.result import JobError, ModelFacts
 from benchfarm.spec.sweep import ModelSpec
-from benchfarm_agent.rpc.chunks import file_chunks
+from benchfarm_agent.rpc.chunks import file_sha256
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 
 
@@ -97,7 +97,7 @@ def _names(found: list[_Found]) -> list[str]:
 def _read(found: _Found, name: str, cache: ArtifactCache) -> Model:
     spec, file_name = found.spec, PurePosixPath(found.place).name
     path = found.path or downloads.download(spec.path, spec.sha256, cache)
-    files = {file_name: (_sha256(path), path)}
+    files = {file_name: (file_sha256(path), path)}
     if spec.sha256 not in (None, files[file_name][0]):
         message = f"the SHA-256 of {found.place} is {files[file_name][0]}, not the pinned one"
         raise BadInput(message, "Fetch the right file, or update the pin.", (*found.key, "sha256"))
@@ -110,7 +110,7 @@ def _read(found: _Found, name: str, cache: ArtifactCache) -> Model:
         info = ModelInfo(info.format, error=JobError(kind="model", phase="load", message=message))
     for side_name in info.side_files:
         side = _side_file(found, side_name, cache)
-        files[str(PurePosixPath(side_name))] = (_sha256(side), side)
+        files[str(PurePosixPath(side_name))] = (file_sha256(side), side)
     digests = [sha256 for sha256, _ in files.values()]
     sha256 = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
     size_bytes = sum(each.stat().st_size for _, each in files.values())
@@ -128,10 +128,3 @@ def _side_file(found: _Found, name: str, cache: ArtifactCache) -> Path:
     if not side.is_file():
         raise BadInput(f"{found.place} keeps weights in {name}, which is missing", f"Put it at {side}.")
     return side
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    for chunk in file_chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest()

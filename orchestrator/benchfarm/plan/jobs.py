@@ -7,6 +7,7 @@ from typing import Any
 
 from benchfarm.analysis.devices import device_facts
 from benchfarm.plan import placement
+from benchfarm.plan.selection import Selection
 from benchfarm.plan.variants import FileReader, Shaped, count_variants, expand_model
 from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.spec.errors import BadInput, FarmError, Key
@@ -15,11 +16,14 @@ from benchfarm.spec.measure import Measure
 from benchfarm.spec.model import Model
 from benchfarm.spec.result import BackendFacts, DeviceFacts, JobError, Setting
 from benchfarm.spec.sweep import MAX_JOBS, BackendSpec, Sweep, too_many_jobs
+from benchfarm_agent.rpc.agent_pb2 import Backend
 
 
 @dataclass
 class Expansion:
     devices: dict[str, DeviceFacts]
+    chosen_as_free: dict[str, int]
+    references: dict[str, list[ReferencePlace]] = field(default_factory=dict)
     variants: list[Variant] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
 
@@ -46,10 +50,14 @@ class _Placed:
 
 
 def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_file: FileReader) -> Expansion:
-    if not placement.known_backends(devices):
-        raise FarmError(f"no device can start a worker: {devices[0].capabilities.environments[0].problem}")
-    placement.select_devices(sweep.devices, devices, ("devices",))
-    pairings = [_pairings(model, sweep, devices) for model in models]
+    known = placement.known_backends(devices)
+    if not known:
+        first, environments = devices[0], devices[0].capabilities.environments
+        cause = environments[0].problem if environments else first.status.detail
+        raise FarmError(f'no device can start a worker. "{first.name}": {cause}')
+    selection = Selection(devices)
+    pairings = [_pairings(model, sweep, devices, known, selection) for model in models]
+    selection.select(sweep.devices, ("devices",))
     total = sum(
         count_variants(model) * pairing.spec.count() * len(pairing.devices)
         for model, own in zip(models, pairings, strict=True)
@@ -60,35 +68,34 @@ def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_
 
     # In the other modes the latency holds more than the inference, and a ratio would mislead.
     times_reference = sweep.measure.profile and sweep.measure.mode == "burst"
-    expansion = Expansion({device.name: device_facts(device) for device in devices})
+    expansion = Expansion({device.name: device_facts(device) for device in devices}, selection.chosen_as_free)
     for model, own in zip(models, pairings, strict=True):
         placed = [each for pairing in own for each in _place(model, pairing, sweep.measure)]
         _refuse_twins(placed)
-        references = {device.name: placement.reference_runtime(device, model.info.format) for device in devices}
-        # One of the model's own devices if possible, since the files go there anyway.
-        candidates = [each.device for each in placed if each.error is None] + list(references)
-        place = next(
-            (ReferencePlace(device=name, backend=found) for name in candidates if (found := references[name])), None
-        )
+        format_ = str(model.info.format)
+        if format_ not in expansion.references:
+            found = ((device.name, placement.reference_runtime(device, format_)) for device in devices)
+            expansion.references[format_] = [ReferencePlace(device=name, backend=each) for name, each in found if each]
+        references = {place.device: place.backend for place in expansion.references[format_] if times_reference}
         for shaped in expand_model(model, read_file):
-            shaped.variant.reference = place
             for each in placed:
-                timed_reference = references[each.device] if times_reference else None
+                timed_reference = references.get(each.device)
                 expansion.jobs.append(_job(model, shaped, len(expansion.variants), each, timed_reference))
             expansion.variants.append(shaped.variant)
     return expansion
 
 
-def _pairings(model: Model, sweep: Sweep, devices: list[Device]) -> list[_Pairing]:
-    own_runtime = str(placement.own_backend(devices, model.info.format))
-    selected = placement.select_devices(model.spec.devices or sweep.devices, devices, (*model.key, "devices"))
-    names = {device.name for device in selected}
+def _pairings(
+    model: Model, sweep: Sweep, devices: list[Device], known: dict[str, Backend], selection: Selection
+) -> list[_Pairing]:
+    own_runtime = str(placement.own_backend(known, model.info.format))
+    own_key = (*(model.key if model.spec.devices else ()), "devices")
+    selected = selection.select(model.spec.devices or sweep.devices, own_key)
     pairings = []
     for index, spec in enumerate(model.spec.backends or sweep.backends or [BackendSpec()]):
         name, key = spec.name or own_runtime, (*(model.key if model.spec.backends else ()), "backends", index)
-        options = placement.check_backend(name, spec, key, devices)
-        allowed = placement.select_devices(spec.devices, devices, (*key, "devices"))
-        pairings.append(_Pairing(name, spec, key, options, [device for device in allowed if device.name in names]))
+        options = placement.check_backend(name, spec, key, devices, known)
+        pairings.append(_Pairing(name, spec, key, options, selection.select(spec.devices, (*key, "devices"), selected)))
     if not any(pairing.devices for pairing in pairings):
         message = f'model "{model.facts.name}" and its backends select no device in common'
         raise BadInput(message, "Widen `devices` on the one or the other.", model.key)
@@ -99,7 +106,7 @@ def _place(model: Model, pairing: _Pairing, measure: Measure) -> Iterator[_Place
     name, spec, axes = pairing.name, pairing.spec, pairing.spec.axes()
     for values, device in product(product(*axes.values()), pairing.devices):
         asked = dict(zip(axes, values, strict=True))
-        threads = asked.get("threads", device.capabilities.hardware.cores)
+        threads = asked.get("threads", device.capabilities.hardware.cores or None)
         requested = Setting(precision=asked.get("precision"), threads=threads, accelerator=asked.get("accelerator"))
         backend = BackendFacts(name=name, label=spec.label, options=pairing.options, requested=requested)
         error = None
@@ -116,7 +123,8 @@ def _place(model: Model, pairing: _Pairing, measure: Measure) -> Iterator[_Place
             if measure.cooldown_c is not None and not device.capabilities.hardware.has_thermometer:
                 raise placement.Unsupported(f'device "{device.name}" has no temperature sensor, for cooldown_c')
         except placement.Unsupported as reason:
-            error = JobError(kind="unsupported", phase="plan", message=str(reason))
+            error = placement.device_failure(device, name)
+            error = error or JobError(kind="unsupported", phase="plan", message=str(reason))
         if spec.label is None:  # Something has to tell this job from one without the options.
             asked |= {f"options.{option}": str(value) for option, value in pairing.options.items()}
         yield _Placed(pairing.key, spec.label or name, device.name, asked, backend, error)

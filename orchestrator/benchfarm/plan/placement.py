@@ -1,8 +1,7 @@
-"""Where a job can run: which devices a sweep selects, and which environment serves a backend."""
+"""Where a job can run: which environment of a device serves a backend."""
 
 import json
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.spec.errors import BadInput, Key, suggest
 from benchfarm.spec.fields import Whole
-from benchfarm.spec.result import BackendFacts, Setting
+from benchfarm.spec.result import BackendFacts, JobError, Setting
 from benchfarm.spec.sweep import BackendSpec
 from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
 
@@ -25,25 +24,6 @@ class Unsupported(Exception):
     pass
 
 
-def select_devices(selectors: list[str] | None, devices: list[Device], key: Key) -> list[Device]:
-    if selectors is None:
-        return devices
-    selected = set()
-    for index, selector in enumerate(selectors):
-        matches = {device.name for device in devices if _matches(selector, device)}
-        if not matches:
-            known = [device.name for device in devices] + [label for device in devices for label in device.labels]
-            raise BadInput(
-                f'no device matches "{selector}"', suggest(selector, known, "names and labels"), (*key, index)
-            )
-        selected |= matches
-    return [device for device in devices if device.name in selected]
-
-
-def _matches(selector: str, device: Device) -> bool:
-    return any(selector == word or fnmatchcase(word, selector) for word in (device.name, *device.labels))
-
-
 def known_backends(devices: Iterable[Device]) -> dict[str, Backend]:
     """Every adapter that some environment has, whether or not its runtime is installed."""
     known: dict[str, Backend] = {}
@@ -56,10 +36,9 @@ def known_backends(devices: Iterable[Device]) -> dict[str, Backend]:
 
 
 def check_backend(
-    backend: str, spec: BackendSpec, key: Key, devices: list[Device]
+    backend: str, spec: BackendSpec, key: Key, devices: list[Device], known: dict[str, Backend]
 ) -> dict[str, bool | int | float | str]:
     """Refuse names that no device knows, and return the options in their own types."""
-    known = known_backends(devices)
     if backend not in known and backend in _RESERVED_BACKENDS:
         message = f'the backend "{backend}" is not supported by this version of benchfarm'
         raise BadInput(message, f"The backends are: {', '.join(known)}.", (*key, "name"))
@@ -102,7 +81,10 @@ def find_runtime(device: Device, name: str, environment: str | None, accelerator
     for candidate in device.capabilities.environments:
         if environment in (None, candidate.name):
             try:
-                return candidate.name, _runtime(candidate, name, accelerator)
+                runtime = _runtime(candidate, name, accelerator)
+                if device.is_shielded and not runtime.is_contained:
+                    raise Unsupported(f"its models can reach files, and {device.name} is the coordinator's own machine")
+                return candidate.name, runtime
             except Unsupported as reason:
                 reasons.append(f'{name} cannot run in environment "{candidate.name}": {reason}')
     raise Unsupported("\n".join(reasons) or f'device "{device.name}" has no environment "{environment}"')
@@ -115,6 +97,19 @@ def _runtime(environment: Environment, name: str, accelerator: str | None) -> Ba
     if accelerator and accelerator.partition(":")[0] not in backend.accelerators:
         raise Unsupported(f"it runs on {', '.join(backend.accelerators)} there, not on {accelerator}")
     return backend
+
+
+def device_failure(device: Device, backend: str) -> JobError | None:
+    """Why a job fails before it starts. It is not `unsupported`, since it is meant to run there."""
+    if not device.HasField("capabilities"):
+        return JobError(kind="device", phase="plan", message=f'device "{device.name}" is away: {device.status.detail}')
+    environments = device.capabilities.environments
+    problems = [each.problem for environment in environments for each in environment.backends if each.name == backend]
+    if backend in device.installed and all(problems):
+        cause = problems[0] if problems else environments[0].problem
+        message = f'the inventory installs {backend} on "{device.name}", but {cause}'
+        return JobError(kind="runtime", phase="plan", message=message) if cause else None
+    return None
 
 
 def pin(device: Device, cpus: str) -> tuple[list[int], int]:
@@ -137,7 +132,7 @@ def pin(device: Device, cpus: str) -> tuple[list[int], int]:
 
 def reference_runtime(device: Device, model_format: str | None) -> BackendFacts | None:
     """The format's own runtime, with one CPU thread and no delegate, if the device has it."""
-    name = own_backend([device], model_format)
+    name = own_backend(known_backends([device]), model_format)
     try:
         environment, runtime = find_runtime(device, name or "", None, "cpu")
     except Unsupported:
@@ -152,8 +147,8 @@ def reference_runtime(device: Device, model_format: str | None) -> BackendFacts 
     )
 
 
-def own_backend(devices: Iterable[Device], model_format: str | None) -> str | None:
-    return next((backend.name for backend in known_backends(devices).values() if model_format in backend.formats), None)
+def own_backend(known: dict[str, Backend], model_format: str | None) -> str | None:
+    return next((backend.name for backend in known.values() if model_format in backend.formats), None)
 
 
 def with_index(accelerator: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -11,12 +10,10 @@ from typing import Any, get_args
 from benchfarm.plan.feeds import NeedsValues, plan_feed, value_shape
 from benchfarm.plan.shapes import Sizes, dimension_names, image_axes, shape_text
 from benchfarm.spec.errors import BadInput, Key, at_key, suggest
-from benchfarm.spec.job import Variant
+from benchfarm.spec.job import MAX_INPUT_BYTES, Variant
 from benchfarm.spec.model import InputInfo, Model, StoredArray
 from benchfarm.spec.result import Axes, JobError, is_setting
 from benchfarm.spec.sweep import DType, InputSpec
-
-MAX_INPUT_BYTES = 2 << 30
 
 # From an input's file as the sweep names it, the input's names and its type.
 FileReader = Callable[[str, list[str], str | None], StoredArray]
@@ -187,7 +184,7 @@ def _fill(
             missing.append(f'input "{info.name}" {need}: set inputs.{info.name}.{need.key} on this model')
     if missing:
         return JobError(kind="input", phase="plan", message="\n".join(missing))
-    size_bytes = sum(math.prod(feed.shape) * int(re.sub(r"\D", "", feed.dtype) or 8) // 8 for feed in feeds)
+    size_bytes = sum(feed.size_bytes() for feed in feeds)
     if size_bytes > MAX_INPUT_BYTES or any(size < 0 for feed in feeds for size in feed.shape):
         shapes = ", ".join(f"{feed.name} {shape_text(feed.shape)}" for feed in feeds)
         raise BadInput(

@@ -8,7 +8,7 @@ from benchfarm.analysis.devices import device_facts
 from benchfarm.reports.summary import status_counts
 from benchfarm.reports.text import Table
 from benchfarm.rpc.coordinator_pb2 import Device
-from benchfarm.spec.result import RunFacts
+from benchfarm.spec.result import RunSummary
 from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
 
 
@@ -18,29 +18,41 @@ class Listing:
     records: list[dict[str, Any]]
 
 
-def runs(found: Sequence[tuple[RunFacts, str, dict[str, int]]]) -> Listing:
+def runs(found: Sequence[RunSummary]) -> Listing:
     listing = Listing(Table(["run", "name", "started (UTC)", "user", "jobs", "tags"]), [])
-    for run, user, counts in found:
+    for run in found:
         tags = " ".join(f"{name}={value}" for name, value in run.tags.items())
         started = run.started_at[:19].replace("T", " ")
-        listing.table.rows.append([run.id, run.name, started, user, status_counts(counts), tags])
-        listing.records.append({**run.model_dump(), "user": user, "jobs": counts})
+        listing.table.rows.append([run.id, run.name, started, run.user, status_counts(run.jobs), tags])
+        listing.records.append(run.model_dump())
     return listing
 
 
 def devices(found: Sequence[Device]) -> Listing:
-    header = ["device", "labels", "cpu", "cores", "memory MiB", "gpus", "environments", "backends"]
+    header = ["device", "state", "labels", "cpu", "cores", "memory MiB", "gpus", "environments", "backends"]
     listing = Listing(Table(header, numeric=("cores", "memory MiB")), [])
     for device in found:
         facts, environments = device_facts(device), device.capabilities.environments
         names = [each.name + (" (broken)" if each.problem else "") for each in environments]
         usable = list(dict.fromkeys(b.name for each in environments for b in each.backends if not b.problem))
-        row = [facts.name, facts.labels, facts.cpu, facts.cores, facts.memory_mib, facts.gpus, names, usable]
-        listing.table.rows.append([(", ".join(cell) if isinstance(cell, list) else str(cell)) for cell in row])
+        row = [
+            facts.name,
+            device.status.state,
+            facts.labels,
+            facts.cpu,
+            facts.cores,
+            facts.memory_mib,
+            facts.gpus,
+            names,
+            usable,
+        ]
+        listing.table.rows.append([(", ".join(cell) if isinstance(cell, list) else str(cell or "-")) for cell in row])
         states = [
             {"name": e.name, "python": e.python_version or None, "problem": e.problem or None} for e in environments
         ]
-        listing.records.append({**facts.model_dump(), "environments": states, "backends": usable})
+        listing.records.append(
+            {**facts.model_dump(), "state": device.status.state, "environments": states, "backends": usable}
+        )
     return listing
 
 

@@ -4,8 +4,7 @@ import sys
 import time
 
 from benchfarm.reports.text import number, one_line
-from benchfarm.spec.events import Observer
-from benchfarm.spec.result import Result
+from benchfarm.spec.events import Observer, is_waiting
 
 _BAR_CELLS = 20
 _SILENCE_S = 30  # Jobs that take turns all finish late, and CI systems end a step that says nothing.
@@ -28,14 +27,14 @@ class PlainProgress(Observer):
             self._print(text)
 
     def working(self, activity: str, finished_jobs: int, total_jobs: int) -> None:
-        if activity.startswith("waiting for"):
+        if is_waiting(activity):
             self.notice(activity)
         elif time.monotonic() - self._printed_s > _SILENCE_S:
             self._print(f"[{finished_jobs}/{total_jobs}] {activity}")
 
-    def finished(self, result: Result, finished_jobs: int, total_jobs: int) -> None:
-        outcome = f"{number(result.latency_ms.median)} ms" if result.latency_ms else result.error and result.error.kind
-        self._print(f"[{finished_jobs}/{total_jobs}] {result.key}: {result.status}, {outcome}")
+    def finished(self, key: str, status: str, outcome: float | str, finished_jobs: int, total_jobs: int) -> None:
+        outcome = outcome if isinstance(outcome, str) else f"{number(outcome)} ms"
+        self._print(f"[{finished_jobs}/{total_jobs}] {key}: {status}, {outcome}")
 
     def close(self) -> None:
         pass

@@ -13,24 +13,55 @@ _sym_db = _symbol_database.Default()
 
 
 from benchfarm_agent.rpc import agent_pb2 as benchfarm__agent_dot_rpc_dot_agent__pb2
+from benchfarm_agent.rpc import artifacts_pb2 as benchfarm__agent_dot_rpc_dot_artifacts__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x65nchfarm/rpc/coordinator.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1f\x62\x65nchfarm_agent/rpc/agent.proto\x1a\x1bgoogle/protobuf/empty.proto\"v\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0c\x63\x61pabilities\x18\x04 \x01(\x0b\x32\x1a.benchfarm.v1.CapabilitiesB\x08\n\x06_price\"\x18\n\x08JsonPart\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x05RunId\x12\n\n\x02id\x18\x01 \x01(\t\"i\n\x08Progress\x12\x15\n\rfinished_jobs\x18\x01 \x01(\r\x12\x12\n\ntotal_jobs\x18\x02 \x01(\r\x12\x12\n\x08\x61\x63tivity\x18\x03 \x01(\tH\x00\x12\x15\n\x0bresult_json\x18\x04 \x01(\tH\x00\x42\x07\n\x05\x65vent2\xb7\x02\n\x0b\x43oordinator\x12=\n\x0bListDevices\x12\x16.google.protobuf.Empty\x1a\x14.benchfarm.v1.Device0\x01\x12:\n\x06Submit\x12\x16.benchfarm.v1.JsonPart\x1a\x16.google.protobuf.Empty(\x01\x12:\n\x0bRetryFailed\x12\x13.benchfarm.v1.RunId\x1a\x16.google.protobuf.Empty\x12\x38\n\x07\x45xecute\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.Progress0\x01\x12\x37\n\x06GetRun\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.JsonPart0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x65nchfarm/rpc/coordinator.proto\x12\x0c\x62\x65nchfarm.v1\x1a\x1f\x62\x65nchfarm_agent/rpc/agent.proto\x1a#benchfarm_agent/rpc/artifacts.proto\x1a\x1bgoogle/protobuf/empty.proto\"\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"\xca\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x12\n\x05price\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\x0c\x63\x61pabilities\x18\x04 \x01(\x0b\x32\x1a.benchfarm.v1.Capabilities\x12*\n\x06status\x18\x05 \x01(\x0b\x32\x1a.benchfarm.v1.DeviceStatus\x12\x11\n\tinstalled\x18\x06 \x03(\t\x12\x13\n\x0bis_shielded\x18\x07 \x01(\x08\x42\x08\n\x06_price\"a\n\x0c\x44\x65viceStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x13\n\x0bqueued_jobs\x18\x04 \x01(\r\x12\x0f\n\x07is_open\x18\x05 \x01(\x08\"D\n\tDiagnosis\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\'\n\x08\x66indings\x18\x02 \x03(\x0b\x32\x15.benchfarm.v1.Finding\":\n\x07\x46inding\x12\x12\n\nstops_jobs\x18\x01 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0c\n\x04mend\x18\x03 \x01(\t\"\\\n\x06Status\x12+\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1a.benchfarm.v1.DeviceStatus\x12%\n\x04runs\x18\x02 \x03(\x0b\x32\x17.benchfarm.v1.RunStatus\"\xa4\x01\n\tRunStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x13\n\x0bis_detached\x18\x07 \x01(\x08\x12\x15\n\rfinished_jobs\x18\x08 \x01(\r\x12\x12\n\ntotal_jobs\x18\t \x01(\r\"\x14\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x13\n\x05RunId\x12\n\n\x02id\x18\x01 \x01(\t\"t\n\x05\x45ntry\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x17\n\nmax_wait_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x04 \x01(\t\x12\x11\n\thas_files\x18\x05 \x01(\x08\x42\r\n\x0b_max_wait_s\"+\n\tReopening\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\x08\"|\n\x08Progress\x12\x15\n\rfinished_jobs\x18\x01 \x01(\r\x12\x12\n\ntotal_jobs\x18\x02 \x01(\r\x12\x12\n\x08\x61\x63tivity\x18\x03 \x01(\tH\x00\x12(\n\x07outcome\x18\x04 \x01(\x0b\x32\x15.benchfarm.v1.OutcomeH\x00\x42\x07\n\x05\x65vent\"`\n\x07Outcome\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\t\x12\x16\n\tmedian_ms\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nerror_kind\x18\x04 \x01(\tB\x0c\n\n_median_ms\"@\n\x0bReservation\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x12\n\nduration_s\x18\x02 \x01(\x01\x12\r\n\x05until\x18\x03 \x01(\t\"f\n\nFreedCache\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x13\n\x0b\x66reed_bytes\x18\x02 \x01(\x04\x12\x12\n\nkept_bytes\x18\x03 \x01(\x04\x12\x14\n\x07problem\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_problem\"\x16\n\x05Limit\x12\r\n\x05limit\x18\x01 \x01(\r\"\'\n\tReference\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_text\">\n\x06Rounds\x12\r\n\x05names\x18\x01 \x03(\t\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.benchfarm.v1.Report2\xcb\x06\n\x0b\x43oordinator\x12:\n\x0bListDevices\x12\x13.benchfarm.v1.Names\x1a\x14.benchfarm.v1.Device0\x01\x12:\n\x08\x44iagnose\x12\x13.benchfarm.v1.Names\x1a\x17.benchfarm.v1.Diagnosis0\x01\x12\x39\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x14.benchfarm.v1.Status\x12\x36\n\x06Submit\x12\x12.benchfarm.v1.Part\x1a\x16.google.protobuf.Empty(\x01\x12\x39\n\x06Reopen\x12\x17.benchfarm.v1.Reopening\x1a\x16.google.protobuf.Empty\x12\x38\n\x07\x45xecute\x12\x13.benchfarm.v1.Entry\x1a\x16.benchfarm.v1.Progress0\x01\x12\x35\n\x06\x44\x65tach\x12\x13.benchfarm.v1.Entry\x1a\x16.google.protobuf.Empty\x12\x36\n\x05Watch\x12\x13.benchfarm.v1.RunId\x1a\x16.benchfarm.v1.Progress0\x01\x12\x35\n\x06\x43\x61ncel\x12\x13.benchfarm.v1.RunId\x1a\x16.google.protobuf.Empty\x12?\n\x07Reserve\x12\x19.benchfarm.v1.Reservation\x1a\x19.benchfarm.v1.Reservation\x12<\n\x07Release\x12\x19.benchfarm.v1.Reservation\x1a\x16.google.protobuf.Empty\x12\x35\n\x04Hold\x12\x13.benchfarm.v1.Names\x1a\x16.google.protobuf.Empty0\x01\x12@\n\nFreeCaches\x12\x16.google.protobuf.Empty\x1a\x18.benchfarm.v1.FreedCache0\x01\x12>\n\tRenewUser\x12\x16.google.protobuf.Empty\x1a\x19.benchfarm.v1.Certificate2\x96\x03\n\x07\x41rchive\x12\x35\n\x08ListRuns\x12\x13.benchfarm.v1.Limit\x1a\x12.benchfarm.v1.Part0\x01\x12\x37\n\x07\x46indRun\x12\x17.benchfarm.v1.Reference\x1a\x13.benchfarm.v1.RunId\x12\x33\n\x06GetRun\x12\x13.benchfarm.v1.RunId\x1a\x12.benchfarm.v1.Part0\x01\x12\x37\n\x06GetJob\x12\x17.benchfarm.v1.Reference\x1a\x12.benchfarm.v1.Part0\x01\x12:\n\tGetRounds\x12\x17.benchfarm.v1.Reference\x1a\x12.benchfarm.v1.Part0\x01\x12\x38\n\x08GetRepro\x12\x17.benchfarm.v1.Reference\x1a\x13.benchfarm.v1.Round\x12\x37\n\x08\x44ownload\x12\x15.benchfarm.v1.Digests\x1a\x12.benchfarm.v1.Part0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'benchfarm.rpc.coordinator_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_DEVICE']._serialized_start=111
-  _globals['_DEVICE']._serialized_end=229
-  _globals['_JSONPART']._serialized_start=231
-  _globals['_JSONPART']._serialized_end=255
-  _globals['_RUNID']._serialized_start=257
-  _globals['_RUNID']._serialized_end=276
-  _globals['_PROGRESS']._serialized_start=278
-  _globals['_PROGRESS']._serialized_end=383
-  _globals['_COORDINATOR']._serialized_start=386
-  _globals['_COORDINATOR']._serialized_end=697
+  _globals['_NAMES']._serialized_start=148
+  _globals['_NAMES']._serialized_end=170
+  _globals['_DEVICE']._serialized_start=173
+  _globals['_DEVICE']._serialized_end=375
+  _globals['_DEVICESTATUS']._serialized_start=377
+  _globals['_DEVICESTATUS']._serialized_end=474
+  _globals['_DIAGNOSIS']._serialized_start=476
+  _globals['_DIAGNOSIS']._serialized_end=544
+  _globals['_FINDING']._serialized_start=546
+  _globals['_FINDING']._serialized_end=604
+  _globals['_STATUS']._serialized_start=606
+  _globals['_STATUS']._serialized_end=698
+  _globals['_RUNSTATUS']._serialized_start=701
+  _globals['_RUNSTATUS']._serialized_end=865
+  _globals['_PART']._serialized_start=867
+  _globals['_PART']._serialized_end=887
+  _globals['_RUNID']._serialized_start=889
+  _globals['_RUNID']._serialized_end=908
+  _globals['_ENTRY']._serialized_start=910
+  _globals['_ENTRY']._serialized_end=1026
+  _globals['_REOPENING']._serialized_start=1028
+  _globals['_REOPENING']._serialized_end=1071
+  _globals['_PROGRESS']._serialized_start=1073
+  _globals['_PROGRESS']._serialized_end=1197
+  _globals['_OUTCOME']._serialized_start=1199
+  _globals['_OUTCOME']._serialized_end=1295
+  _globals['_RESERVATION']._serialized_start=1297
+  _globals['_RESERVATION']._serialized_end=1361
+  _globals['_FREEDCACHE']._serialized_start=1363
+  _globals['_FREEDCACHE']._serialized_end=1465
+  _globals['_LIMIT']._serialized_start=1467
+  _globals['_LIMIT']._serialized_end=1489
+  _globals['_REFERENCE']._serialized_start=1491
+  _globals['_REFERENCE']._serialized_end=1530
+  _globals['_ROUNDS']._serialized_start=1532
+  _globals['_ROUNDS']._serialized_end=1594
+  _globals['_COORDINATOR']._serialized_start=1597
+  _globals['_COORDINATOR']._serialized_end=2440
+  _globals['_ARCHIVE']._serialized_start=2443
+  _globals['_ARCHIVE']._serialized_end=2849
 # @@protoc_insertion_point(module_scope)

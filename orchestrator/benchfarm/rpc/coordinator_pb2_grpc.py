@@ -3,6 +3,8 @@
 import grpc
 
 from benchfarm.rpc import coordinator_pb2 as benchfarm_dot_rpc_dot_coordinator__pb2
+from benchfarm_agent.rpc import agent_pb2 as benchfarm__agent_dot_rpc_dot_agent__pb2
+from benchfarm_agent.rpc import artifacts_pb2 as benchfarm__agent_dot_rpc_dot_artifacts__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
@@ -17,28 +19,73 @@ class CoordinatorStub(object):
         """
         self.ListDevices = channel.unary_stream(
                 '/benchfarm.v1.Coordinator/ListDevices',
-                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
                 response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Device.FromString,
+                )
+        self.Diagnose = channel.unary_stream(
+                '/benchfarm.v1.Coordinator/Diagnose',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Diagnosis.FromString,
+                )
+        self.GetStatus = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/GetStatus',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Status.FromString,
                 )
         self.Submit = channel.stream_unary(
                 '/benchfarm.v1.Coordinator/Submit',
-                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.SerializeToString,
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 )
-        self.RetryFailed = channel.unary_unary(
-                '/benchfarm.v1.Coordinator/RetryFailed',
-                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
+        self.Reopen = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/Reopen',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reopening.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 )
         self.Execute = channel.unary_stream(
                 '/benchfarm.v1.Coordinator/Execute',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Entry.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Progress.FromString,
+                )
+        self.Detach = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/Detach',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Entry.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.Watch = channel.unary_stream(
+                '/benchfarm.v1.Coordinator/Watch',
                 request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
                 response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Progress.FromString,
                 )
-        self.GetRun = channel.unary_stream(
-                '/benchfarm.v1.Coordinator/GetRun',
+        self.Cancel = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/Cancel',
                 request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
-                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.FromString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.Reserve = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/Reserve',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
+                )
+        self.Release = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/Release',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.Hold = channel.unary_stream(
+                '/benchfarm.v1.Coordinator/Hold',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                )
+        self.FreeCaches = channel.unary_stream(
+                '/benchfarm.v1.Coordinator/FreeCaches',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.FreedCache.FromString,
+                )
+        self.RenewUser = channel.unary_unary(
+                '/benchfarm.v1.Coordinator/RenewUser',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.FromString,
                 )
 
 
@@ -46,34 +93,94 @@ class CoordinatorServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def ListDevices(self, request, context):
+        """No names means all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Diagnose(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Submit(self, request_iterator, context):
-        """Stores a planned run, whose files are already uploaded. Repeating it changes nothing.
+        """Stores a RunPlan, whose files are already uploaded. ABORTED means that a device chosen as free no longer is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def RetryFailed(self, request, context):
-        """Makes a run's failed jobs pending again.
+    def Reopen(self, request, context):
+        """Makes a run's cancelled jobs pending again, and on request its failed ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Execute(self, request, context):
-        """Runs a stored run's pending jobs for as long as the call lasts.
+        """Runs a stored run's pending jobs for as long as the call lasts. DATA_LOSS asks for its files again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def GetRun(self, request, context):
+    def Detach(self, request, context):
+        """The same, with nobody attached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """Ends when the run leaves the queue.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reserve(self, request, context):
+        """Answers once no other user's round is on the device.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Hold(self, request, context):
+        """Answers once the device's running jobs are done, and starts no others for as long as the call lasts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FreeCaches(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewUser(self, request, context):
+        """A later certificate for the caller's own key.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -83,28 +190,73 @@ def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'ListDevices': grpc.unary_stream_rpc_method_handler(
                     servicer.ListDevices,
-                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.FromString,
                     response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Device.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_stream_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Diagnosis.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Status.SerializeToString,
             ),
             'Submit': grpc.stream_unary_rpc_method_handler(
                     servicer.Submit,
-                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.FromString,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
-            'RetryFailed': grpc.unary_unary_rpc_method_handler(
-                    servicer.RetryFailed,
-                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
+            'Reopen': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reopen,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reopening.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'Execute': grpc.unary_stream_rpc_method_handler(
                     servicer.Execute,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Entry.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Progress.SerializeToString,
+            ),
+            'Detach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detach,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Entry.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
                     request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
                     response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Progress.SerializeToString,
             ),
-            'GetRun': grpc.unary_stream_rpc_method_handler(
-                    servicer.GetRun,
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
                     request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
-                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.SerializeToString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Hold': grpc.unary_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Names.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'FreeCaches': grpc.unary_stream_rpc_method_handler(
+                    servicer.FreeCaches,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.FreedCache.SerializeToString,
+            ),
+            'RenewUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewUser,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -128,8 +280,42 @@ class Coordinator(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/ListDevices',
-            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
             benchfarm_dot_rpc_dot_coordinator__pb2.Device.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/Diagnose',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Diagnosis.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/GetStatus',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Status.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -145,13 +331,13 @@ class Coordinator(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_unary(request_iterator, target, '/benchfarm.v1.Coordinator/Submit',
-            benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def RetryFailed(request,
+    def Reopen(request,
             target,
             options=(),
             channel_credentials=None,
@@ -161,8 +347,8 @@ class Coordinator(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/RetryFailed',
-            benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Reopen',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reopening.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -179,8 +365,324 @@ class Coordinator(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/Execute',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Entry.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Progress.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Detach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Detach',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Entry.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/Watch',
             benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
             benchfarm_dot_rpc_dot_coordinator__pb2.Progress.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Cancel',
+            benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Reserve',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Release',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/Hold',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Names.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FreeCaches(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/FreeCaches',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.FreedCache.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RenewUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/RenewUser',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            benchfarm__agent_dot_rpc_dot_agent__pb2.Certificate.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class ArchiveStub(object):
+    """The store, for clients on other machines. Documents are JSON of the types in benchfarm.spec.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListRuns = channel.unary_stream(
+                '/benchfarm.v1.Archive/ListRuns',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Limit.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+                )
+        self.FindRun = channel.unary_unary(
+                '/benchfarm.v1.Archive/FindRun',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
+                )
+        self.GetRun = channel.unary_stream(
+                '/benchfarm.v1.Archive/GetRun',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+                )
+        self.GetJob = channel.unary_stream(
+                '/benchfarm.v1.Archive/GetJob',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+                )
+        self.GetRounds = channel.unary_stream(
+                '/benchfarm.v1.Archive/GetRounds',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+                )
+        self.GetRepro = channel.unary_unary(
+                '/benchfarm.v1.Archive/GetRepro',
+                request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+                response_deserializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Round.FromString,
+                )
+        self.Download = channel.unary_stream(
+                '/benchfarm.v1.Archive/Download',
+                request_serializer=benchfarm__agent_dot_rpc_dot_artifacts__pb2.Digests.SerializeToString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+                )
+
+
+class ArchiveServicer(object):
+    """The store, for clients on other machines. Documents are JSON of the types in benchfarm.spec.
+    """
+
+    def ListRuns(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindRun(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRun(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRounds(self, request, context):
+        """A Rounds message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRepro(self, request, context):
+        """One trial of the job, without the values of its environment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Download(self, request, context):
+        """The first of the given files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ArchiveServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListRuns': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListRuns,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Limit.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
+            ),
+            'FindRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindRun,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
+            ),
+            'GetRun': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetRun,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
+            ),
+            'GetJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
+            ),
+            'GetRounds': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetRounds,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
+            ),
+            'GetRepro': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRepro,
+                    request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reference.FromString,
+                    response_serializer=benchfarm__agent_dot_rpc_dot_agent__pb2.Round.SerializeToString,
+            ),
+            'Download': grpc.unary_stream_rpc_method_handler(
+                    servicer.Download,
+                    request_deserializer=benchfarm__agent_dot_rpc_dot_artifacts__pb2.Digests.FromString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Part.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'benchfarm.v1.Archive', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Archive(object):
+    """The store, for clients on other machines. Documents are JSON of the types in benchfarm.spec.
+    """
+
+    @staticmethod
+    def ListRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Archive/ListRuns',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Limit.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FindRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Archive/FindRun',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -195,8 +697,76 @@ class Coordinator(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Coordinator/GetRun',
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Archive/GetRun',
             benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
-            benchfarm_dot_rpc_dot_coordinator__pb2.JsonPart.FromString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Archive/GetJob',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRounds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Archive/GetRounds',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRepro(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Archive/GetRepro',
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reference.SerializeToString,
+            benchfarm__agent_dot_rpc_dot_agent__pb2.Round.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Download(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/benchfarm.v1.Archive/Download',
+            benchfarm__agent_dot_rpc_dot_artifacts__pb2.Digests.SerializeToString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Part.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

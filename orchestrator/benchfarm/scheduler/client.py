@@ -1,44 +1,48 @@
 """Calling the coordinator. Every call may be repeated, so the client rides out a restart of the actor."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
-from benchfarm.fleet.identities import COORDINATOR, OWNER
-from benchfarm.home import Home
-from benchfarm.rpc.coordinator_pb2 import Device, Progress, RunId
-from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorStub
-from benchfarm.scheduler.documents import json_parts
-from benchfarm.scheduler.presence import Presence
-from benchfarm.spec.errors import BadInput, FarmError
-from benchfarm.spec.events import WAITING_FOR_HOST
+from benchfarm.rpc import coordinator_pb2 as pb
+from benchfarm.rpc.coordinator_pb2_grpc import ArchiveStub, CoordinatorStub
+from benchfarm.scheduler.endpoints import RETURNS_WITHIN_S, Endpoint
+from benchfarm.spec.errors import BadInput, FarmError, FilesLost, Overdue, Taken
 from benchfarm.spec.job import RunPlan
-from benchfarm.spec.result import RunDocument
+from benchfarm_agent import __version__
 from benchfarm_agent.rpc.artifacts_pb2 import Digests
 from benchfarm_agent.rpc.artifacts_pb2_grpc import ArtifactsStub
-from benchfarm_agent.rpc.transport import Credentials, channel_options
-from benchfarm_agent.service.artifact_service import upload_chunks
-from benchfarm_agent.service.host_lock import HostLock, default_lock_path
+from benchfarm_agent.rpc.chunks import pieces
+from benchfarm_agent.service.artifact_service import LIGHT_BYTES, upload_chunks
 
 T = TypeVar("T")
-_ANSWER_WITHIN_S = 120
-_POLL_S = 0.02
 _DIGESTS_PER_CALL = 10_000
 
 
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: BadInput,
+    grpc.StatusCode.DATA_LOSS: FilesLost,
+    grpc.StatusCode.ABORTED: Taken,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Overdue,
+}
+
+
 class CoordinatorClient:
-    def __init__(self, home: Home, notify: Callable[[str], None]) -> None:
-        self._home = home
-        self._notify = notify
-        self._presence = Presence(home)
-        self._lock = HostLock(default_lock_path())
+    def __init__(self, endpoint: Endpoint, user: str) -> None:
+        self._endpoint = endpoint
+        self._metadata: Any = (("version", __version__), ("user-bin", user.encode(errors="replace")))
         self._channel: grpc.Channel | None = None
+        self._answer_within_s = endpoint.first_answer_within_s
         self._failing_since_s: float | None = None
+
+    def connect(self) -> grpc.Channel:
+        self._channel = self._channel or self._endpoint.connect()
+        return self._channel
 
     def close(self) -> None:
         """This also stops a run that this client is executing."""
@@ -46,74 +50,103 @@ class CoordinatorClient:
             self._channel.close()
             self._channel = None
 
-    def list_devices(self) -> list[Device]:
-        return self._call(lambda channel: list(CoordinatorStub(channel).ListDevices(Empty())))
+    def list_devices(self, names: Iterable[str] = ()) -> list[pb.Device]:
+        return self._call(lambda: list(self._stub("ListDevices", pb.Names(names=names))))
+
+    def diagnose(self, names: Iterable[str]) -> list[pb.Diagnosis]:
+        return self._call(lambda: list(self._stub("Diagnose", pb.Names(names=names))))
+
+    def status(self) -> pb.Status:
+        status: pb.Status = self._call(lambda: self._stub("GetStatus", Empty()))
+        return status
 
     def upload(self, files: dict[str, Path]) -> None:
-        def send(channel: grpc.Channel) -> None:
-            artifacts, digests = ArtifactsStub(channel), list(files)
+        def send() -> None:
+            digests = list(files)
             for start in range(0, len(digests), _DIGESTS_PER_CALL):
-                for sha256 in artifacts.FindMissing(Digests(sha256=digests[start : start + _DIGESTS_PER_CALL])).sha256:
-                    # The coordinator would wait for the lock too, but could not say so.
-                    with self._lock.hold(exclusive=False, on_wait=lambda: self._notify(WAITING_FOR_HOST)):
-                        pass
-                    artifacts.Upload(upload_chunks(sha256, files[sha256]))
+                asked = Digests(sha256=digests[start : start + _DIGESTS_PER_CALL])
+                for sha256 in self._stub("FindMissing", asked, ArtifactsStub).sha256:
+                    if files[sha256].stat().st_size > LIGHT_BYTES:
+                        self._endpoint.before_heavy_call()
+                    self._stub("Upload", upload_chunks(sha256, files[sha256]), ArtifactsStub)
 
         self._call(send)
 
     def submit(self, plan: RunPlan) -> None:
-        self._call(lambda channel: CoordinatorStub(channel).Submit(json_parts(plan)))
+        content = plan.model_dump_json(exclude_none=True).encode()
+        self._call(lambda: self._stub("Submit", (pb.Part(data=data) for data in pieces(content))))
 
-    def retry_failed(self, run_id: str) -> None:
-        self._call(lambda channel: CoordinatorStub(channel).RetryFailed(RunId(id=run_id)))
+    def reopen(self, run_id: str, failed: bool) -> None:
+        self._call(lambda: self._stub("Reopen", pb.Reopening(run_id=run_id, failed=failed)))
 
-    def execute(self, run_id: str, on_progress: Callable[[Progress], None]) -> None:
-        def follow(channel: grpc.Channel) -> None:
-            for progress in CoordinatorStub(channel).Execute(RunId(id=run_id)):
-                self._failing_since_s = None
+    def execute(self, entry: pb.Entry, on_progress: Callable[[pb.Progress], None]) -> None:
+        self._follow("Execute", entry, on_progress)
+
+    def detach(self, entry: pb.Entry) -> None:
+        self._call(lambda: self._stub("Detach", entry))
+
+    def watch(self, run_id: str, on_progress: Callable[[pb.Progress], None]) -> None:
+        self._follow("Watch", pb.RunId(id=run_id), on_progress)
+
+    def cancel(self, run_id: str) -> None:
+        self._call(lambda: self._stub("Cancel", pb.RunId(id=run_id)))
+
+    def reserve(self, device: str, duration_s: float) -> str:
+        """Returns until when."""
+        return str(
+            self._call(lambda: self._stub("Reserve", pb.Reservation(device=device, duration_s=duration_s))).until
+        )
+
+    def release(self, device: str) -> None:
+        self._call(lambda: self._stub("Release", pb.Reservation(device=device)))
+
+    @contextmanager
+    def hold(self, device: str) -> Iterator[None]:
+        def begin() -> Any:
+            call = self._stub("Hold", pb.Names(names=[device]))
+            next(call)
+            return call
+
+        call = self._call(begin)
+        try:
+            yield
+        finally:
+            call.cancel()
+
+    def free_caches(self) -> list[pb.FreedCache]:
+        return self._call(lambda: list(self._stub("FreeCaches", Empty())))
+
+    def renew_user(self) -> bytes:
+        return bytes(self._call(lambda: self._stub("RenewUser", Empty())).pem)
+
+    def read(self, method: str, request: Any, take: Callable[[Any], T]) -> T:
+        """A call of the Archive service. `take` gets its answer or its stream, once for each try."""
+        return self._call(lambda: take(self._stub(method, request, ArchiveStub)))
+
+    def _follow(self, method: str, request: Any, on_progress: Callable[[pb.Progress], None]) -> None:
+        def follow() -> None:
+            for progress in self._stub(method, request):
+                self._failing_since_s, self._answer_within_s = None, RETURNS_WITHIN_S
                 on_progress(progress)
 
         self._call(follow)
 
-    def get_run(self, run_id: str) -> RunDocument:
-        parts = self._call(lambda channel: list(CoordinatorStub(channel).GetRun(RunId(id=run_id))))
-        return RunDocument.model_validate_json(b"".join(part.data for part in parts))
+    def _stub(self, method: str, request: Any, service: Callable[[grpc.Channel], Any] = CoordinatorStub) -> Any:
+        return getattr(service(self.connect()), method)(request, metadata=self._metadata)
 
-    def _call(self, call: Callable[[grpc.Channel], T]) -> T:
+    def _call(self, call: Callable[[], T]) -> T:
         self._failing_since_s = None
         while True:
             try:
-                return call(self._channel or self._connect())
+                answer = call()
             except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                    raise BadInput(str(error.details())) from None
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise _ERRORS.get(error.code(), FarmError)(str(error.details())) from None
                 self._failing_since_s = self._failing_since_s or time.monotonic()
-                gave_up = time.monotonic() - self._failing_since_s > _ANSWER_WITHIN_S
-                if error.code() != grpc.StatusCode.UNAVAILABLE or gave_up:
-                    raise FarmError(str(error.details())) from None
+                if time.monotonic() - self._failing_since_s > self._answer_within_s:
+                    raise FarmError(self._endpoint.explain(str(error.details()))) from None
                 self.close()
                 time.sleep(0.2)
-
-    def _connect(self) -> grpc.Channel:
-        deadline_s = time.monotonic() + _ANSWER_WITHIN_S
-
-        def on_wait() -> None:
-            nonlocal deadline_s
-            deadline_s = 0
-            self._notify(WAITING_FOR_HOST)
-
-        while self._presence.is_alive():
-            with suppress(FileNotFoundError):
-                address = self._presence.address.read_text()
-                credentials = Credentials.read(self._home.folder("keys") / OWNER.name).for_client()
-                self._channel = grpc.secure_channel(address, credentials, channel_options(COORDINATOR.name))
-                return self._channel
-            # The coordinator does not start while another farm is timing, and that wait is not its fault.
-            with self._lock.hold(exclusive=False, on_wait=on_wait):
-                deadline_s = deadline_s or time.monotonic() + _ANSWER_WITHIN_S
-            if time.monotonic() > deadline_s:
-                raise FarmError(f"the coordinator did not start in {_ANSWER_WITHIN_S} s; see {self._presence.log}")
-            time.sleep(_POLL_S)
-        last_line = "".join(self._presence.log.read_text(errors="replace").strip().splitlines()[-1:])
-        reason = f": {last_line}" if "Error" in last_line else ""
-        raise FarmError(f"the coordinator has stopped{reason}\n  Its log is {self._presence.log}")
+            else:
+                self._answer_within_s = RETURNS_WITHIN_S
+                return answer

@@ -1,75 +1,200 @@
-"""Driving one device: one round at a time."""
+"""Driving one device: one round at a time, through whatever happens to it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
-from benchfarm.fleet.agent_client import AgentClient, Collected
-from benchfarm.fleet.devices import describe_device
-from benchfarm.rpc.coordinator_pb2 import Device
-from benchfarm.spec.events import WAITING_FOR_HOST
-from benchfarm.spec.inventory import DeviceSpec
-from benchfarm.store.database import Store
-from benchfarm_agent.rpc.agent_pb2 import Report, Round
+import grpc
+
+from benchfarm.fleet.agent_client import ChannelClosed, RpcError, TornRound
+from benchfarm.fleet.findings import in_words
+from benchfarm.fleet.link import AgentLink
+from benchfarm.scheduler.seating import Claim, Seating
+from benchfarm_agent.rpc.agent_pb2 import Report, Round, RoundRequest
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.host_lock import HostLock
 
-Tell = Callable[[str], None]
-T = TypeVar("T")
+MAX_FAULTS = 3  # For a round, and in a row for a device.
+_MAX_BREAKS = 10
+_BREAKS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+_MAX_REST_S = 30
+_FIRST_CHECK_S = 5  # Before a run is told that it waits for the device.
+
+
+class DeviceFault(Exception):
+    """The infrastructure failed, more often or for longer than is worth another try."""
+
+
+class DeviceAway(Exception):
+    """Raised in place of waiting, where another device could do the work."""
+
+
+@dataclass
+class _Tries:
+    instance: str | None = None  # The agent process that last had the round.
+    faults: int = 0
+    breaks: int = 0
 
 
 class DeviceDriver:
-    def __init__(self, name: str, spec: DeviceSpec, agent: AgentClient, cache: ArtifactCache) -> None:
-        self.name = name
-        self.spec = spec
-        self._agent = agent
+    def __init__(self, link: AgentLink, cache: ArtifactCache, lock: HostLock) -> None:
+        self.name = link.name
+        self.link = link
+        self.seating = Seating(link.name)
+        self.activity = ""
         self._cache = cache
-        self._turn = asyncio.Lock()  # First come, first served: runs that share the device alternate round by round.
+        self._lock = lock
+        self._lock_identity = lock.identity()
+        self._tries: dict[str, _Tries] = {}
+        self._spent: set[str] = set()  # Rounds that the agent may forget.
+        self._faults_in_a_row = 0
+        self._suspects: set[str] = set()
+        link.may_switch_power = self._may_switch_power
 
-    async def describe(self) -> Device:
-        return describe_device(self.name, self.spec, await self._agent.describe(self.spec.env))
+    @property
+    def shares_our_machine(self) -> bool:
+        return self.link.spec.is_local or self.link.greeting.host_lock == self._lock_identity
 
-    async def run(self, round_: Round, commit: Callable[[Report], None], activity: str, tell: Tell) -> Report:
-        """The agent keeps the round until `commit` has stored its report."""
-        if self._turn.locked():
-            tell(f"waiting for {self.name}, which another run is using")
-        waiting_text = f"waiting for another benchmark on the machine of {self.name}"
-        async with self._turn:
+    @asynccontextmanager
+    async def claimed(self, claim: Claim) -> AsyncIterator[None]:
+        self.seating.join(claim)
+        try:
+            yield
+        finally:
+            self.seating.leave(claim)
+            for round_id in [each for each in self._tries if each.startswith(f"{claim.ticket.run_id}.")]:
+                del self._tries[round_id]
+            await asyncio.shield(self.forget([]))
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """For an upgrade: no job has trials from both before and after it."""
+        seating = self.seating
+
+        def is_quiet() -> bool:
+            can_go_on = not self.link.trouble and any(c.is_midway and seating.admits(c) for c in seating.claims)
+            return seating.holder is None and not can_go_on
+
+        seating.holds += 1
+        try:
+            await seating.until(is_quiet)
+            yield
+        finally:
             try:
-                collected = await self._agent.run(round_, lambda waiting: tell(waiting_text if waiting else activity))
-            except asyncio.CancelledError:
-                await asyncio.shield(self._agent.forget(round_.id))
-                raise
-            await asyncio.to_thread(lambda: commit(self._with_outputs(collected)))
-            await self._agent.forget(round_.id)
-        return collected.report
+                await self.link.refresh(thorough=True)  # Or its jobs would be failed for what has just been mended.
+            finally:
+                seating.holds -= 1
+                seating.settle()
 
-    def _with_outputs(self, collected: Collected) -> Report:
-        for index, observation in enumerate(collected.report.observations):
-            if index in collected.outputs:
-                observation.outputs_sha256 = self._cache.add(collected.outputs[index])
-        return collected.report
+    async def ready(self, claim: Claim) -> None:
+        """The claim has the device before and after, but not while it is away."""
+        link = self.link
+        if link.is_unchecked:
+            await link.checked(_FIRST_CHECK_S)
+        while link.trouble:
+            if link.patience_s() <= 0 and not self.seating.holds:
+                raise DeviceFault(f'device "{self.name}" is away: {in_words(link.trouble)}')
+            self.seating.step_aside(claim)
+            claim.tell(f"waiting for {self.name}, for {link.spec.wait_s:g} s at most: {link.trouble.cause}")
+            await link.checked(min(max(link.patience_s(), 0.5), 10))
+            await self.seating.turn(claim)
 
+    async def run(
+        self,
+        claim: Claim,
+        round_: Round,
+        activity: str,
+        commit: Callable[[Report], Awaitable[None]],
+        waits: bool = True,
+    ) -> Report:
+        """The agent keeps the round until `commit` has stored it. Its id makes every retry safe."""
+        tries, report = self._tries.setdefault(round_.id, _Tries()), None
+        try:
+            while report is None:
+                if self.link.trouble and not waits:
+                    raise DeviceAway
+                await self.ready(claim)
+                report = await self._try(claim, round_, activity, tries)
+            await commit(report)
+        except DeviceAway:
+            raise
+        except BaseException as error:
+            del self._tries[round_.id]
+            is_stopped = isinstance(error, asyncio.CancelledError) and not claim.ticket.keeps_rounds
+            if is_stopped or isinstance(error, DeviceFault):
+                self._spent.add(round_.id)
+            raise
+        del self._tries[round_.id]
+        self._spent.add(round_.id)
+        self._note_health(round_, report)
+        return report
 
-@dataclass(frozen=True)
-class Farm:
-    """What a coordinator works with."""
+    async def forget(self, round_ids: list[str]) -> None:
+        """An agent that cannot be told now is told with the next round, or when it is back."""
+        self._spent.update(each for each in round_ids if each not in self._tries)
+        spent = set(self._spent)
+        if spent and self.link.agent and self.link.agent.is_connected:
+            with suppress(RpcError, ChannelClosed):
+                await self.link.agent.forget(spent)
+                self._spent -= spent
 
-    store: Store
-    cache: ArtifactCache
-    lock: HostLock
-    drivers: dict[str, DeviceDriver]
+    async def _try(self, claim: Claim, round_: Round, activity: str, tries: _Tries) -> Report | None:
+        link = self.link
+        if tries.instance not in (None, link.greeting.instance) and round_.id not in link.greeting.finished_rounds:
+            self._count_fault(tries, "the agent or the whole device went down")
+            return None
+        agent = link.agent
+        assert agent
+        tries.instance, self.activity = link.greeting.instance, activity
+        waiting_text = f"waiting for another benchmark on the machine of {self.name}"
+        request, lock = RoundRequest(round=round_, forget=self._spent), None if self.shares_our_machine else self._lock
 
-    async def compute(self, work: Callable[[], T], tell: Tell) -> T:
-        """Work that is heavy enough to disturb a measurement on this machine."""
-        loop = asyncio.get_running_loop()
+        def on_waiting(waiting: bool) -> None:
+            self._spent.difference_update(request.forget)
+            claim.tell(waiting_text if waiting else activity)
 
-        def on_wait() -> None:
-            loop.call_soon_threadsafe(tell, WAITING_FOR_HOST)
+        try:
+            return await agent.run(request, self._cache, lock, on_waiting)
+        except TornRound as error:
+            with suppress(RpcError, ChannelClosed):
+                await agent.forget([round_.id])
+            self._count_fault(tries, str(error))
+        except (RpcError, ChannelClosed) as error:
+            link.doubt()
+            if isinstance(error, ChannelClosed) or error.code() in _BREAKS:
+                tries.breaks += 1
+                if tries.breaks >= _MAX_BREAKS:
+                    raise DeviceFault(
+                        f'the connection to "{self.name}" broke {_MAX_BREAKS} times in one round'
+                    ) from None
+            else:
+                # A file that is too large for its disk says nothing against the device.
+                self._count_fault(tries, str(error.details()), error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED)
+        return None
 
-        def locked() -> T:
-            with self.lock.hold(exclusive=False, on_wait=on_wait):
-                return work()
+    def _count_fault(self, tries: _Tries, reason: str, is_the_devices: bool = True) -> None:
+        tries.instance = None
+        tries.faults += 1
+        self._faults_in_a_row += is_the_devices
+        if is_the_devices and self._faults_in_a_row % MAX_FAULTS == 0:
+            self.link.quarantine(reason, min(2 ** (self._faults_in_a_row // MAX_FAULTS), _MAX_REST_S))
+        if tries.faults >= MAX_FAULTS:
+            raise DeviceFault(f'"{self.name}" failed {MAX_FAULTS} times during this job, last because {reason}')
 
-        return await asyncio.to_thread(locked)
+    def _note_health(self, round_: Round, report: Report) -> None:
+        """One model that hangs or crashes is at fault itself. When several do, an accelerator may be stuck."""
+        self._faults_in_a_row = 0
+        if not report.HasField("failure"):
+            self._suspects.clear()
+            self.link.power.rearm()
+        elif report.failure.kind in ("timeout", "crash"):
+            self._suspects.add(round_.workers[0].files[0].sha256)
+        if len(self._suspects) >= MAX_FAULTS:
+            self._suspects.clear()
+            self.link.quarantine(f"{MAX_FAULTS} models in a row hung or crashed", 0.1)
+
+    def _may_switch_power(self) -> bool:
+        """Not under somebody's hands, and not for a board that was switched off and is not needed."""
+        is_needed = bool(self.seating.claims) or self.link.is_quarantined
+        return is_needed and not self.seating.holds and self.seating.booking is None

@@ -2,72 +2,178 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
-from benchfarm.rpc.coordinator_pb2 import Progress
-from benchfarm.scheduler.driver import Farm
-from benchfarm.scheduler.preparation import Prepared, prepare
-from benchfarm.scheduler.turns import Turn
-from benchfarm.spec.errors import BadInput
+from benchfarm.rpc.coordinator_pb2 import Entry, Outcome, Progress
+from benchfarm.scheduler.driver import DeviceDriver, DeviceFault
+from benchfarm.scheduler.farm import Farm
+from benchfarm.scheduler.preparation import Preparation
+from benchfarm.scheduler.seating import Claim, Ticket
+from benchfarm.scheduler.turns import JobTurns
+from benchfarm.spec.errors import MissingFile, Overdue
+from benchfarm.spec.events import is_waiting
 from benchfarm.spec.job import RunPlan
+from benchfarm.spec.result import JobError
+
+_GROUP_JOBS = 64  # Jobs that take turns finish late, and keep their samples in memory until then.
+_UNJUDGED_JOBS = 16  # How far a device may run ahead of the judging.
 
 
-async def execute(run_id: str, farm: Farm, send: Callable[[Progress], None]) -> None:
-    plan = await asyncio.to_thread(farm.store.plan, run_id)
-    await _Execution(farm, plan, await asyncio.to_thread(farm.store.pending, run_id), send).run()
-
-
-class _Execution:
-    def __init__(self, farm: Farm, plan: RunPlan, attempts: dict[int, int], send: Callable[[Progress], None]) -> None:
+class Execution:
+    def __init__(
+        self, farm: Farm, plan: RunPlan, entry: Entry, ticket: Ticket, send: Callable[[Progress], None]
+    ) -> None:
+        self.total_jobs = sum(job.error is None for job in plan.jobs)
+        self.finished_jobs = 0
         self._farm = farm
         self._plan = plan
-        self._attempts = attempts  # Of the pending jobs, by position.
+        self._entry = entry
+        self._ticket = ticket
         self._send = send
-        self._total = sum(job.error is None for job in plan.jobs)
-        self._prepared: dict[int, asyncio.Task[Prepared]] = {}
+        self._attempts: dict[int, int] = {}  # Of the pending jobs, by position.
+        self._begun: set[str] = set()
+        self._preparations: dict[int, Preparation] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._overdue: list[str] = []
 
-    async def run(self) -> None:
-        queues: dict[str, list[int]] = defaultdict(list)
+    async def load(self) -> dict[str, list[int]]:
+        """The pending jobs of each device."""
+        store, queues = self._farm.store, defaultdict(list)
+        self._attempts = await asyncio.to_thread(store.pending, self._plan.id)
+        self._begun = await asyncio.to_thread(store.begun, self._plan.id)
+        self.finished_jobs = self.total_jobs - len(self._attempts)
         for position in self._attempts:
             queues[self._plan.jobs[position].device].append(position)
-        for name in queues.keys() - self._farm.drivers.keys():
-            raise BadInput(
-                f'the running coordinator has no device "{name}"', "Stop it with `farm down`, and try again."
-            )
-        if self._plan.measure.cooldown_c is not None and queues:
-            self._tell(f"waiting for {self._plan.measure.cooldown_c:g} °C before each trial, where a device is warmer")
-        drains = [asyncio.create_task(self._drain(positions)) for positions in queues.values()]
+        return queues
+
+    async def run(self, queues: dict[str, list[int]]) -> None:
+        if not queues:
+            return
+        if self._plan.measure.cooldown_c is not None:
+            self.tell(f"waiting for {self._plan.measure.cooldown_c:g} °C before each trial, where a device is warmer")
+        for name, positions in queues.items():
+            self._spawn(self._drain(self._farm.driver(name), positions))
         try:
-            await asyncio.gather(*drains)
+            await self._ended
+        except Exception:
+            self._ticket.keeps_rounds = True
+            raise
         finally:
-            tasks = [*drains, *self._prepared.values()]
-            for task in tasks:
+            for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._farm.write.flush()
+            self._ticket.keeps_rounds = False
+        if self._overdue:
+            raise Overdue(f"--max-wait passed while {self._overdue[0]}")
 
-    async def _drain(self, positions: list[int]) -> None:
+    def files(self) -> set[str]:
+        preparations = list(self._preparations.values())
+        return {sha256 for each in preparations if each.shared for sha256 in each.shared.files()}
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            error = None if task.cancelled() else task.exception()
+            if not self._ended.done() and (error or not self._tasks):
+                self._ended.set_exception(error) if error else self._ended.set_result(None)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(on_done)
+        return task
+
+    async def _drain(self, driver: DeviceDriver, positions: list[int]) -> None:
+        claim, unjudged = Claim(self._ticket, self._with_patience(), len(positions)), asyncio.Semaphore(_UNJUDGED_JOBS)
+        try:
+            async with driver.claimed(claim):
+                for group in self._groups(positions):
+                    claim.is_midway = False
+                    jobs = [JobTurns(self._farm, self._plan, position, self._attempts[position]) for position in group]
+                    while jobs:
+                        unfinished = [job for job in jobs if not await self._take_turn(job, driver, claim, unjudged)]
+                        jobs = unfinished[::-1]  # Back and forth, so that no job is always the later one.
+        finally:
+            claim.tell("")
+
+    def _groups(self, positions: list[int]) -> Iterator[list[int]]:
         """The jobs of one model take turns trial by trial, so that the machine's drift hits all of them alike."""
-        plan = self._plan
-        for _, group in groupby(positions, lambda position: plan.variants[plan.jobs[position].variant].model.name):
-            waiting = list(group)
-            while waiting:
-                for position in waiting:
-                    await self._take_turn(position)
-                # Back and forth, so that no job is always the later one.
-                waiting = [position for position in reversed(waiting) if position in self._attempts]
+        jobs, variants, group = self._plan.jobs, self._plan.variants, positions[:1]
+        for position in positions[1:]:
+            last, own = jobs[group[-1]].variant, jobs[position].variant
+            if own != last and (variants[own].model.name != variants[last].model.name or len(group) >= _GROUP_JOBS):
+                yield group
+                group = []
+            group.append(position)
+        yield group
 
-    async def _take_turn(self, position: int) -> None:
-        farm, plan, variant = self._farm, self._plan, self._plan.jobs[position].variant
-        if variant not in self._prepared:
-            self._prepared[variant] = asyncio.create_task(prepare(farm, plan, plan.variants[variant], self._tell))
-        prepared = await self._prepared[variant]
-        if result := await Turn(farm, plan, position, self._attempts[position], prepared, self._tell).take():
-            del self._attempts[position]
-            self._report(result_json=result.model_dump_json())
+    async def _take_turn(self, job: JobTurns, driver: DeviceDriver, claim: Claim, unjudged: asyncio.Semaphore) -> bool:
+        await driver.seating.turn(claim)
+        claim.is_midway = True
+        if not await self._measure(job, driver, claim):
+            return False
+        claim.jobs -= 1
+        if driver.shares_our_machine:
+            await self._conclude(job)  # Or it would have to wait for the next round's end.
+        else:
+            await unjudged.acquire()
+            self._spawn(self._conclude(job)).add_done_callback(lambda _: unjudged.release())
+        return True
 
-    def _tell(self, activity: str) -> None:
+    async def _measure(self, job: JobTurns, driver: DeviceDriver, claim: Claim) -> bool:
+        index = job.job.variant
+        variant = self._plan.variants[index]
+        if job.id in self._begun:
+            self._begun.remove(job.id)
+            await job.recall()
+        if driver.shares_our_machine:
+            await self._farm.compute.catch_up()
+        if index not in self._preparations:
+            self._preparations[index] = Preparation(self._farm, self._plan, variant)
+        try:
+            job.use(await self._preparations[index].get(driver, claim))
+            return await job.take(claim)
+        except DeviceFault as fault:
+            job.error = JobError(kind="device", phase="round", message=str(fault))
+        except MissingFile as missing:
+            if missing.sha256 not in variant.given_files() or self._entry.has_files:
+                raise
+            job.error = JobError(kind="device", phase="transfer", message=f"{missing}; submit the sweep again")
+        return True
+
+    async def _conclude(self, job: JobTurns) -> None:
+        result = await job.conclude(self.tell)
+        self.finished_jobs += 1
+        median_ms = result.latency_ms.median if result.latency_ms else None
+        error_kind = result.error.kind if result.error else ""
+        self._report(outcome=Outcome(key=result.key, status=result.status, median_ms=median_ms, error_kind=error_kind))
+
+    def _with_patience(self) -> Callable[[str], None]:
+        """How the current task tells what it does. The task ends if it says for too long that it is waiting."""
+        task, timer, latest = asyncio.current_task(), None, ""
+
+        def give_up() -> None:
+            assert task
+            self._overdue.append(latest)
+            task.cancel()
+
+        def tell(activity: str) -> None:
+            nonlocal timer, latest
+            if not is_waiting(activity) and timer:
+                timer.cancel()
+                timer = None
+            elif is_waiting(activity) and not timer and self._entry.HasField("max_wait_s"):
+                timer = asyncio.get_running_loop().call_later(self._entry.max_wait_s, give_up)
+            if activity not in ("", latest):
+                self.tell(activity)
+            latest = activity
+
+        return tell
+
+    def tell(self, activity: str) -> None:
         self._report(activity=activity)
 
-    def _report(self, **event: str) -> None:
-        self._send(Progress(finished_jobs=self._total - len(self._attempts), total_jobs=self._total, **event))
+    def _report(self, **event: Any) -> None:
+        self._send(Progress(finished_jobs=self.finished_jobs, total_jobs=self.total_jobs, **event))

@@ -5,62 +5,141 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-from benchfarm.analysis.observations import observed
-from benchfarm.datasets.synthetic import store_inputs
-from benchfarm.fleet.agent_client import DeviceFault
+from benchfarm.analysis.observations import observed, output_files
 from benchfarm.plan.rounds import CHECK_DRAWS, reference_steps, worker_for
-from benchfarm.scheduler.driver import Farm, Tell
+from benchfarm.scheduler.driver import DeviceAway, DeviceDriver, DeviceFault
+from benchfarm.scheduler.farm import Farm
+from benchfarm.scheduler.seating import Claim
+from benchfarm.scheduler.work import make_inputs
 from benchfarm.spec.job import ReferencePlace, RunPlan, Variant
 from benchfarm_agent.rpc.agent_pb2 import Failure, Report, Round
+
+_KEEP_DEVICE_S = 2  # While another device computes the reference. After that, other runs may use this one.
+_DEVICES_TRIED = 2  # A reference that fails on a small board may well work on the next.
 
 
 @dataclass(frozen=True)
 class Prepared:
     inputs_sha256: str
-    reference: Report | None
+    reference: Report | None = None
+    place: ReferencePlace | None = None
 
     @property
     def draws(self) -> list[str]:
         """The inputs that the reference has an answer for."""
         return [each.inputs_sha256 for each in observed([self.reference], "infer")] if self.reference else []
 
-
-async def prepare(farm: Farm, plan: RunPlan, variant: Variant, tell: Tell) -> Prepared:
-    count = 1 + (CHECK_DRAWS if plan.measure.check and variant.reference else 0)
-    seed = plan.measure.seed
-    timed, *others = await farm.compute(
-        lambda: [store_inputs(variant.feeds, seed, farm.cache, n) for n in range(count)], tell
-    )
-    place = variant.reference
-    if place is None or place.device not in farm.drivers:
-        return Prepared(timed, None)
-    # The timed inputs come again at the end, which shows state and randomness.
-    draws = [*(draw for draw in dict.fromkeys(others) if draw != timed), timed] if others else []
-    reference = await _reference(farm, plan, variant, place, timed, draws, tell)
-    if reference.failure.phase == "infer" and len(draws) > 1:  # The model does not take such values.
-        reference = await _reference(farm, plan, variant, place, timed, [timed], tell)
-    return Prepared(timed, reference)
+    def files(self) -> set[str]:
+        return {self.inputs_sha256, *self.draws} | output_files([self.reference] if self.reference else [])
 
 
-async def _reference(
-    farm: Farm, plan: RunPlan, variant: Variant, place: ReferencePlace, timed: str, draws: list[str], tell: Tell
-) -> Report:
-    driver = farm.drivers[place.device]
-    worker = worker_for(place.backend, variant, timed, driver.spec.env)
-    identity = [variant.model.sha256, variant.signature, timed, draws, place.backend.model_dump(), driver.spec.env]
-    key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    cached = await asyncio.to_thread(farm.store.reference, key)
-    if cached and all(each.outputs_sha256 in farm.cache for each in cached.observations if each.outputs_sha256):
-        return cached
+class Preparation:
+    """The first device to need the reference computes it, so that none waits for one that is away or taken."""
 
-    def commit(report: Report) -> None:
-        # A failure may pass, and the runtime may have been upgraded since the run was planned.
-        versions = [each.runtime_version for each in observed([report], "start")]
-        if not report.HasField("failure") and place.backend.version and versions[0].startswith(place.backend.version):
-            farm.store.add_reference(key, report)
+    def __init__(self, farm: Farm, plan: RunPlan, variant: Variant) -> None:
+        self.shared: Prepared | None = None
+        self._farm = farm
+        self._plan = plan
+        self._variant = variant
+        self._places = plan.references.get(str(variant.model.format), [])
+        self._inputs: list[str] = []
+        self._failed: dict[str, Prepared] = {}
+        self._under_way: asyncio.Future[None] | None = None
 
-    round_ = Round(id=f"{plan.id}.reference-{key[:32]}", workers=[worker], steps=reference_steps(plan.measure, draws))
-    try:
-        return await driver.run(round_, commit, f"{variant.model.name}: reference", tell)
-    except DeviceFault as fault:
-        return Report(failure=Failure(kind="device", phase="round", message=str(fault)))
+    async def get(self, driver: DeviceDriver, claim: Claim) -> Prepared:
+        """The claim has the device before and after."""
+        while not (prepared := self.shared or self._failed.get(driver.name)):
+            await driver.ready(claim)
+            if under_way := self._under_way:
+                if not (await asyncio.wait([under_way], timeout=_KEEP_DEVICE_S))[0]:
+                    driver.seating.step_aside(claim)
+                    await asyncio.shield(under_way)
+                    await driver.seating.turn(claim)
+            elif not self.shared:
+                await self._attempt(driver, claim)
+        return prepared
+
+    async def _attempt(self, driver: DeviceDriver, claim: Claim) -> None:
+        under_way = self._under_way = asyncio.get_running_loop().create_future()
+        try:
+            prepared = await self._prepare(driver, claim)
+            if prepared.reference and prepared.reference.HasField("failure") and len(self._failed) + 1 < _DEVICES_TRIED:
+                self._failed[driver.name] = prepared
+            else:
+                self.shared = prepared
+        except DeviceAway:
+            pass
+        finally:
+            self._under_way = None
+            under_way.set_result(None)
+        if driver.seating.holder is not claim:
+            await driver.seating.turn(claim)
+
+    async def _prepare(self, driver: DeviceDriver, claim: Claim) -> Prepared:
+        measure, feeds = self._plan.measure, self._variant.feeds
+        if not self._inputs:
+            count = 1 + (CHECK_DRAWS if measure.check and self._places else 0)
+            files = {str(feed.values) for feed in feeds if feed.source == "file"}
+            self._inputs = await self._farm.compute.run(
+                make_inputs, feeds, measure.seed, count, files=files, tell=claim.tell
+            )
+        timed, *others = self._inputs
+        if not self._places:
+            return Prepared(timed)
+        # The timed inputs come again at the end, which shows state and randomness.
+        draws = [*(draw for draw in dict.fromkeys(others) if draw != timed), timed] if others else []
+        prepared = await self._with_reference(draws, driver, claim)
+        if prepared.reference and prepared.reference.failure.phase == "infer" and len(draws) > 1:
+            return await self._with_reference([timed], driver, claim)  # The model does not take such values.
+        return prepared
+
+    async def _with_reference(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared:
+        farm, timed = self._farm, self._inputs[0]
+        places = sorted(self._places, key=lambda place: place.device != driver.name)
+        if cached := await asyncio.to_thread(self._cached, places, draws):
+            return cached
+        if places[0].device == driver.name:
+            return Prepared(timed, await self._compute(places[0], draws, driver, claim), places[0])
+        for place in places:
+            other = farm.driver(place.device)
+            if not other.link.trouble and other.seating.is_open(claim.ticket.user):
+                driver.seating.step_aside(claim)
+                errand = Claim(claim.ticket, claim.tell, is_midway=True)
+                async with other.claimed(errand):
+                    await other.seating.turn(errand)
+                    return Prepared(timed, await self._compute(place, draws, other, errand), place)
+        return Prepared(timed, _failure("every device that has its runtime is away or reserved"), places[0])
+
+    def _cached(self, places: list[ReferencePlace], draws: list[str]) -> Prepared | None:
+        for key, place in {self._key(place, draws): place for place in places}.items():
+            if found := self._farm.store.reference(key):
+                device, report = found
+                if all(sha256 in self._farm.cache for sha256 in output_files([report])):
+                    return Prepared(self._inputs[0], report, place.model_copy(update={"device": device}))
+        return None
+
+    def _key(self, place: ReferencePlace, draws: list[str]) -> str:
+        variant, spec = self._variant, self._farm.inventory.get(place.device)
+        identity = [variant.files, variant.signature, self._inputs[0], draws, place.backend.model_dump()]
+        return hashlib.sha256(json.dumps([*identity, spec and spec.env], sort_keys=True).encode()).hexdigest()
+
+    async def _compute(self, place: ReferencePlace, draws: list[str], driver: DeviceDriver, claim: Claim) -> Report:
+        farm, key = self._farm, self._key(place, draws)
+
+        async def commit(report: Report) -> None:
+            # A failure may pass, and the runtime may have been upgraded since the run was planned.
+            versions, planned = [each.runtime_version for each in observed([report], "start")], place.backend.version
+            if not report.HasField("failure") and planned and versions[0].startswith(planned):
+                await farm.write(farm.store.add_reference, key, place.device, report)
+
+        worker = worker_for(place.backend, self._variant, self._inputs[0], driver.link.spec.env)
+        steps = reference_steps(self._plan.measure, draws)
+        round_ = Round(id=f"{self._plan.id}.reference-{key[:32]}", workers=[worker], steps=steps)
+        try:
+            return await driver.run(claim, round_, f"{self._variant.model.name}: reference", commit, waits=False)
+        except DeviceFault as fault:
+            return _failure(str(fault))
+
+
+def _failure(message: str) -> Report:
+    return Report(failure=Failure(kind="device", phase="round", message=message))

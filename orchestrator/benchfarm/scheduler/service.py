@@ -1,116 +1,178 @@
 """The coordinator's gRPC API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from typing import Any
+import time
+from collections.abc import AsyncIterator
+from functools import partial
 
-import grpc
 from google.protobuf.empty_pb2 import Empty
 
-from benchfarm.fleet.agent_client import AgentClient
-from benchfarm.fleet.identities import COORDINATOR
-from benchfarm.home import Home
-from benchfarm.rpc.coordinator_pb2 import Device, JsonPart, Progress, RunId
-from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
-from benchfarm.scheduler.documents import json_parts, run_document
-from benchfarm.scheduler.driver import DeviceDriver, Farm
-from benchfarm.scheduler.execution import execute
-from benchfarm.scheduler.presence import Presence
+from benchfarm.fleet import certificates
+from benchfarm.fleet.devices import describe_device
+from benchfarm.rpc import coordinator_pb2 as pb
+from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorServicer
+from benchfarm.scheduler import overview
+from benchfarm.scheduler.admission import check_plan, read_plan
+from benchfarm.scheduler.archive import StoreArchive
+from benchfarm.scheduler.callers import Caller, Context, Gate
+from benchfarm.scheduler.farm import Farm
+from benchfarm.scheduler.housekeeping import Housekeeper
+from benchfarm.scheduler.run_queue import RunQueue
+from benchfarm.scheduler.seating import utc_text
 from benchfarm.spec.errors import BadInput, FarmError
-from benchfarm.spec.inventory import Devices
-from benchfarm.spec.job import RunPlan
-from benchfarm.store.database import Store
-from benchfarm_agent.rpc.artifacts_pb2_grpc import add_ArtifactsServicer_to_server
-from benchfarm_agent.rpc.transport import SERVER_OPTIONS, Credentials
-from benchfarm_agent.service.artifact_service import ArtifactService
-from benchfarm_agent.service.host_lock import HostLock, default_lock_path
+from benchfarm.store.lab_state import Booking
+from benchfarm_agent.rpc.agent_pb2 import Certificate
 
-Context = grpc.aio.ServicerContext[Any, Any]
-_RELEASE_WITHIN_S = 3
+_MAX_PLAN_BYTES = 500 << 20
+_MAX_RESERVATION_S = 30 * 86400
 
 
 class CoordinatorService(CoordinatorServicer):
-    def __init__(self, farm: Farm) -> None:
+    """Long calls write and do not yield, since gRPC leaves a cancelled generator's `finally` to the collector."""
+
+    def __init__(self, farm: Farm, queue: RunQueue, housekeeper: Housekeeper, gate: Gate) -> None:
         self._farm = farm
         self._store = farm.store
-        self._claims: dict[str, asyncio.Event] = {}
+        self._queue = queue
+        self._housekeeper = housekeeper
+        self._gate = gate
 
-    async def ListDevices(self, request: Empty, context: Context) -> AsyncIterator[Device]:
-        async with _explained(context):
-            for device in await asyncio.gather(*(driver.describe() for driver in self._farm.drivers.values())):
+    async def ListDevices(self, request: pb.Names, context: Context) -> AsyncIterator[pb.Device]:
+        async with self._gate.admit(context) as caller:
+            drivers = self._farm.named(list(request.names))
+            # Not those that are measuring: the question would disturb them.
+            await asyncio.gather(
+                *(each.link.refresh() for each in drivers if each.link.trouble or not each.seating.holder)
+            )
+            for driver in drivers:
+                status = overview.device_status(driver, self._queue, caller.user)
+                device = describe_device(driver.name, driver.link.spec, driver.link.capabilities, status)
+                device.is_shielded = driver.link.spec.is_local and not caller.is_owner
                 yield device
 
-    async def Submit(self, request_iterator: AsyncIterator[JsonPart], context: Context) -> Empty:
-        content = b"".join([part.data async for part in request_iterator])
-        async with _explained(context):
-            await asyncio.to_thread(lambda: self._store.add_run(RunPlan.model_validate_json(content)))
-        return Empty()
+    async def Diagnose(self, request: pb.Names, context: Context) -> AsyncIterator[pb.Diagnosis]:
+        async with self._gate.admit(context):
+            drivers = self._farm.named(list(request.names))
+            await asyncio.gather(*(driver.link.refresh(thorough=True) for driver in drivers))
+            for driver in drivers:
+                yield overview.diagnosis(driver)
 
-    async def RetryFailed(self, request: RunId, context: Context) -> Empty:
-        async with _explained(context), self._claim(request.id):
-            await asyncio.to_thread(self._store.retry_failed, request.id)
-        return Empty()
-
-    async def Execute(self, request: RunId, context: Context) -> None:  # type: ignore[override]
-        # It writes and does not yield, since gRPC leaves a cancelled generator's `finally` to the garbage collector.
-        async with _explained(context), self._claim(request.id):
-            events: asyncio.Queue[Progress | None] = asyncio.Queue()
-            work = asyncio.create_task(execute(request.id, self._farm, events.put_nowait))
-            work.add_done_callback(lambda _: events.put_nowait(None))
-            try:
-                while event := await events.get():
-                    await context.write(event)
-                work.result()
-            finally:
-                # A client that hangs up, by Ctrl-C or by dying, frees its devices.
-                work.cancel()
-                await asyncio.wait([work])
-
-    async def GetRun(self, request: RunId, context: Context) -> AsyncIterator[JsonPart]:
-        async with _explained(context):
-            parts: Iterator[JsonPart] = await asyncio.to_thread(
-                lambda: json_parts(run_document(self._store, request.id))
+    async def GetStatus(self, request: Empty, context: Context) -> pb.Status:
+        async with self._gate.admit(context) as caller:
+            drivers = self._farm.named([])
+            unfinished = await asyncio.to_thread(StoreArchive(self._store, self._farm.cache, caller.user).unfinished)
+            return pb.Status(
+                devices=[overview.device_status(driver, self._queue, caller.user) for driver in drivers],
+                runs=overview.with_queue(unfinished, self._queue, drivers),
             )
-        for part in parts:
-            yield part
 
-    @asynccontextmanager
-    async def _claim(self, run_id: str) -> AsyncIterator[None]:
-        while run_id in self._claims:
-            try:  # Its last client may have hung up only just now.
-                await asyncio.wait_for(self._claims[run_id].wait(), _RELEASE_WITHIN_S)
-            except asyncio.TimeoutError:
-                raise BadInput(f"run {run_id} is still running, for another command") from None
-        self._claims[run_id] = asyncio.Event()
+    async def Submit(self, request_iterator: AsyncIterator[pb.Part], context: Context) -> Empty:
+        async with self._gate.admit(context) as caller:
+            farm, content = self._farm, bytearray()
+            async for part in request_iterator:
+                content += part.data
+                if len(content) > _MAX_PLAN_BYTES:
+                    raise BadInput(f"the plan is larger than {_MAX_PLAN_BYTES >> 20} MiB", "Split the sweep.")
+            plan = await asyncio.to_thread(read_plan, bytes(content))
+            if owner := await asyncio.to_thread(self._store.user, plan.id):
+                caller.require_own(owner, f"run {plan.id}")
+                return Empty()
+            places = {place.device for places in plan.references.values() for place in places}
+            inventory = {driver.name: driver.link.spec for driver in farm.named([*plan.devices, *places])}
+            await asyncio.to_thread(check_plan, plan, farm, caller)
+            self._queue.expect(plan)
+            await farm.write(self._store.add_run, plan, content.decode(), caller.user, inventory)
+        return Empty()
+
+    async def Reopen(self, request: pb.Reopening, context: Context) -> Empty:
+        async with self._gate.admit(context) as caller:
+            await self._require_run(request.run_id, caller)
+            await self._queue.require_absent(request.run_id)
+            await self._farm.write(self._store.reopen, request.run_id, request.failed)
+        return Empty()
+
+    async def Execute(self, request: pb.Entry, context: Context) -> None:  # type: ignore[override]
+        async with self._gate.admit(context) as caller:
+            user = await self._require_run(request.run_id, caller)
+            await self._queue.attach(request, user, partial(self._send, context))
+
+    async def Detach(self, request: pb.Entry, context: Context) -> Empty:
+        async with self._gate.admit(context) as caller:
+            await self._queue.detach(request, await self._require_run(request.run_id, caller))
+        return Empty()
+
+    async def Watch(self, request: pb.RunId, context: Context) -> None:  # type: ignore[override]
+        async with self._gate.admit(context):
+            if run := await self._queue.find(request.id):
+                await run.follow(partial(self._send, context))
+            elif problem := self._queue.problems.get(request.id):
+                raise FarmError(problem)
+
+    async def Cancel(self, request: pb.RunId, context: Context) -> Empty:
+        async with self._gate.admit(context) as caller:
+            await self._require_run(request.id, caller)
+            await asyncio.shield(self._queue.cancel(request.id))
+        return Empty()
+
+    async def Reserve(self, request: pb.Reservation, context: Context) -> pb.Reservation:
+        async with self._gate.admit(context) as caller:
+            if not 0 < request.duration_s <= _MAX_RESERVATION_S:
+                raise BadInput(
+                    f"a reservation lasts {_MAX_RESERVATION_S // 86400} days at most", "Reserve it again then."
+                )
+            seating = self._farm.named([request.device])[0].seating
+            if seating.booking and seating.booking.user != caller.user:
+                raise BadInput(f'"{request.device}" {seating.occupation()}', "Ask them to release it.")
+            booking = Booking(caller.user, time.time() + request.duration_s)
+            await self._book(request.device, booking)
+            await seating.until(lambda: seating.is_clear_for(caller.user))
+            return pb.Reservation(device=request.device, until=utc_text(booking.until_unix_s))
+
+    async def Release(self, request: pb.Reservation, context: Context) -> Empty:
+        async with self._gate.admit(context) as caller:
+            if booking := self._farm.named([request.device])[0].seating.booking:
+                caller.require_own(booking.user, f'the reservation of "{request.device}"')
+                await self._book(request.device, None)
+        return Empty()
+
+    async def Hold(self, request: pb.Names, context: Context) -> None:  # type: ignore[override]
+        async with self._gate.admit(context) as caller:
+            caller.require_owner("upgrade a device")
+            async with self._farm.named(list(request.names))[0].held():
+                await context.write(Empty())
+                await asyncio.Event().wait()
+
+    async def FreeCaches(self, request: Empty, context: Context) -> AsyncIterator[pb.FreedCache]:
+        async with self._gate.admit(context) as caller:
+            caller.require_owner("free the caches")
+            for freed in await self._housekeeper.free_caches():
+                yield freed
+
+    async def RenewUser(self, request: Empty, context: Context) -> Certificate:
+        async with self._gate.admit(context) as caller:
+            enrolments = self._farm.enrolments
+            if caller.is_owner or not (identity := enrolments.find("user", caller.user)):
+                raise BadInput("only an enrolled user's certificate lapses")
+            (own_pem,) = context.auth_context()["x509_pem_cert"]
+            return Certificate(pem=certificates.renew(enrolments.keys, identity, own_pem))
+
+    async def _require_run(self, run_id: str, caller: Caller) -> str:
+        user = await asyncio.to_thread(self._store.user, run_id)
+        if user is None:
+            raise BadInput(f"there is no run {run_id}")
+        caller.require_own(user, f"run {run_id}")
+        return user
+
+    async def _send(self, context: Context, progress: pb.Progress) -> None:
+        self._gate.identify(context)  # A revocation also ends the calls that are under way.
+        await context.write(progress)
+
+    async def _book(self, device: str, booking: Booking | None) -> None:
+        seating = self._farm.drivers[device].seating
+        before = seating.booking
+        seating.book(booking)  # First, or two users could both find it free.
         try:
-            yield
-        finally:
-            self._claims.pop(run_id).set()
-
-
-@asynccontextmanager
-async def _explained(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    except (FarmError, OSError) as error:
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-
-
-async def serve(home: Home, inventory: Devices, agent_addresses: dict[str, str]) -> None:
-    credentials = Credentials.read(home.folder("keys") / COORDINATOR.name)
-    store, cache, lock = Store(home.database), home.artifacts, HostLock(default_lock_path())
-    drivers = {
-        name: DeviceDriver(name, spec, AgentClient(name, agent_addresses[name], credentials, cache), cache)
-        for name, spec in inventory.items()
-    }
-    server = grpc.aio.server(ThreadPoolExecutor(16), options=SERVER_OPTIONS)
-    add_CoordinatorServicer_to_server(CoordinatorService(Farm(store, cache, lock, drivers)), server)
-    add_ArtifactsServicer_to_server(ArtifactService(cache, lock), server)
-    port = server.add_secure_port("127.0.0.1:0", credentials.for_server())
-    await server.start()
-    Presence(home).publish(f"127.0.0.1:{port}")
-    await server.wait_for_termination()
+            await self._farm.write(self._store.lab.book, device, booking)
+        except FarmError:
+            seating.book(before)
+            raise

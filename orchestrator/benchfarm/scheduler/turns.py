@@ -1,85 +1,102 @@
-"""One job's next turn on its device. What it has done so far is read from the store, so a restart changes nothing."""
+"""One job's turns on its device. Each round is stored before the next, so a restart changes nothing."""
 
 import asyncio
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 from benchfarm.analysis.failures import find_error
-from benchfarm.analysis.judge import Evidence, check_job, judge
-from benchfarm.analysis.observations import rounds_named, timed_ms
+from benchfarm.analysis.judge import Evidence
+from benchfarm.analysis.observations import output_files, rounds_named, timed_ms
 from benchfarm.analysis.validity import has_enough, needs_profile
-from benchfarm.fleet.agent_client import DeviceFault
 from benchfarm.plan import rounds
-from benchfarm.scheduler.driver import Farm, Tell
+from benchfarm.scheduler import work
+from benchfarm.scheduler.farm import Farm
 from benchfarm.scheduler.preparation import Prepared
+from benchfarm.scheduler.seating import Claim, Tell
+from benchfarm.spec.errors import MissingFile
 from benchfarm.spec.job import RunPlan
 from benchfarm.spec.result import BackendFacts, JobError, Result
 from benchfarm_agent.rpc.agent_pb2 import Report, Round, Step
-from benchfarm_agent.worker.tensors import read_tensors
+
+T = TypeVar("T")
 
 
-class Turn:
-    def __init__(self, farm: Farm, plan: RunPlan, position: int, attempt: int, prepared: Prepared, tell: Tell) -> None:
+class JobTurns:
+    def __init__(self, farm: Farm, plan: RunPlan, position: int, attempt: int) -> None:
+        self.job = plan.jobs[position]
+        self.id = plan.job_id(position)
+        self.error: JobError | None = None  # A reason that lies outside its rounds.
         self._farm = farm
         self._plan = plan
-        self._job = plan.jobs[position]
         self._attempt = attempt
-        self._prepared = prepared
-        self._tell = tell
         self._rounds: dict[str, Report] = {}
+        self._draws: list[str] = []
         self._evidence = Evidence(
-            planned=plan.unmeasured(position).model_copy(update={"inputs_sha256": prepared.inputs_sha256}),
-            variant=plan.variants[self._job.variant],
-            measure=plan.measure,
-            rounds=self._rounds,
-            reference=prepared.reference,
-            read_tensors=lambda sha256: read_tensors(farm.cache.path(sha256)),
+            plan.unmeasured(position), plan.variants[self.job.variant], plan.measure, self._rounds
         )
 
-    async def take(self) -> Result | None:
-        """Run one more trial. If the job needs no more, store and return its result."""
-        planned = self._evidence.planned
-        self._rounds.update(await asyncio.to_thread(self._farm.store.rounds, planned.job))
-        try:
-            if not await self._advance():
-                return None
-            result = await self._farm.compute(partial(judge, self._evidence), self._tell)
-        except DeviceFault as fault:
-            error = JobError(kind="device", phase="round", message=str(fault))
-            result = planned.model_copy(update={"status": error.status, "error": error})
-        await asyncio.to_thread(self._farm.store.finish_job, self._plan.id, result)
-        return result
+    async def recall(self) -> None:
+        self._rounds.update(await asyncio.to_thread(self._farm.store.rounds, self.id))
 
-    async def _advance(self) -> bool:
-        job, measure, evidence = self._job, self._plan.measure, self._evidence
+    def use(self, prepared: Prepared) -> None:
+        self._evidence.planned.inputs_sha256, self._draws = prepared.inputs_sha256, prepared.draws
+        self._evidence = replace(self._evidence, reference=prepared.reference, reference_place=prepared.place)
+
+    async def take(self, claim: Claim) -> bool:
+        """Run one more trial. Returns whether the job needs no more."""
+        job, measure, evidence = self.job, self._plan.measure, self._evidence
         if not evidence.trials:
-            steps = rounds.first_trial_steps(measure, job.gate_samples, self._prepared.draws)
-            await self._run("trial-1", job.backend, steps)
+            steps = rounds.first_trial_steps(measure, job.gate_samples, self._draws)
+            await self._run(claim, "trial-1", job.backend, steps)
         elif not self._has_failed() and not has_enough(evidence.trials, measure):
             steps = rounds.trial_steps(measure, job.gate_samples)
-            await self._run(f"trial-{len(evidence.trials) + 1}", job.backend, steps)
+            await self._run(claim, f"trial-{len(evidence.trials) + 1}", job.backend, steps)
         if self._has_failed():
             return True
         is_done = has_enough(evidence.trials, measure)
         # Wrong outputs make more device time pointless. If none is to come, judging finds them.
         spends_more = len(evidence.trials) == 1 and (measure.profile or not is_done)
-        if spends_more and (await self._farm.compute(partial(check_job, evidence), self._tell)).faults:
+        if spends_more and measure.check and await self._compute(work.has_wrong_outputs, claim.tell):
             return True
         if job.timed_reference:
             backend = job.timed_reference.model_copy(update={"cpus": job.backend.cpus})
-            await self._run(f"reference-{len(evidence.trials)}", backend, rounds.trial_steps(measure))
+            await self._run(claim, f"reference-{len(evidence.trials)}", backend, rounds.trial_steps(measure))
         while is_done and needs_profile(profiles := rounds_named(self._rounds, "profile"), measure):
             steps = rounds.profile_steps(measure, float(timed_ms(evidence.trials[0]).min()))
-            await self._run(f"profile-{len(profiles) + 1}", job.backend, steps)
+            await self._run(claim, f"profile-{len(profiles) + 1}", job.backend, steps)
         return is_done
+
+    async def conclude(self, tell: Tell) -> Result:
+        """Judge the job and store its result. This needs no device."""
+        if self.error:
+            result = self._evidence.planned.model_copy(update={"status": self.error.status, "error": self.error})
+        else:
+            result = await self._compute(work.judge_job, tell)
+        await self._farm.write(self._farm.store.finish_job, self._plan.id, result)
+        return result
 
     def _has_failed(self) -> bool:
         return find_error(self._evidence.planned, self._evidence.variant, self._evidence.trials) is not None
 
-    async def _run(self, name: str, backend: BackendFacts, steps: list[Step]) -> None:
+    async def _compute(self, step: Callable[..., T], tell: Tell) -> T:
+        own, reference = output_files(self._rounds.values()), self._evidence.reference
+        files = own | output_files([reference] if reference else [])
+        try:
+            return await self._farm.compute.run(step, self._evidence, files=files, tell=tell)
+        except MissingFile as missing:
+            if missing.sha256 in own:
+                await self._farm.write(self._farm.store.restart_job, self.id)
+            raise
+
+    async def _run(self, claim: Claim, name: str, backend: BackendFacts, steps: list[Step]) -> None:
         if name in self._rounds:
             return
-        driver, job_id = self._farm.drivers[self._job.device], self._evidence.planned.job
-        worker = rounds.worker_for(backend, self._evidence.variant, self._prepared.inputs_sha256, driver.spec.env)
-        round_ = Round(id=f"{job_id}.{self._attempt}.{name}", workers=[worker], steps=steps)
-        commit = partial(self._farm.store.add_round, job_id, self._attempt, name)
-        self._rounds[name] = await driver.run(round_, commit, f"{self._job.key}: {name.replace('-', ' ')}", self._tell)
+        farm, evidence, driver = self._farm, self._evidence, self._farm.driver(self.job.device)
+        worker = rounds.worker_for(backend, evidence.variant, str(evidence.planned.inputs_sha256), driver.link.spec.env)
+        round_ = Round(id=f"{self.id}.{self._attempt}.{name}", workers=[worker], steps=steps)
+
+        async def commit(report: Report) -> None:
+            await farm.write(farm.store.add_round, self.id, self._attempt, name, report)
+
+        self._rounds[name] = await driver.run(claim, round_, f"{self.job.key}: {name.replace('-', ' ')}", commit)

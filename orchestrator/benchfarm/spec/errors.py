@@ -1,4 +1,4 @@
-"""The two failures that are not our bugs. Neither shows a traceback."""
+"""The failures that are not our bugs. None shows a traceback."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,29 @@ Key = tuple[str | int, ...]
 
 class FarmError(Exception):
     """The farm itself could not work."""
+
+
+class Overdue(FarmError):
+    """A run has waited for longer than its user allows."""
+
+
+class Taken(FarmError):
+    """Another run was first to a device that this one chose as free."""
+
+
+class FilesLost(FarmError):
+    """The coordinator needs a run's files again."""
+
+
+class MissingFile(FarmError):
+    """The coordinator's cache has lost a file, or found it damaged."""
+
+    def __init__(self, sha256: str) -> None:
+        super().__init__(sha256)
+        self.sha256 = sha256
+
+    def __str__(self) -> str:
+        return f"the file {self.sha256[:12]} is damaged or gone in the coordinator's cache"
 
 
 class BadInput(Exception):

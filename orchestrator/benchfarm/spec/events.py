@@ -1,8 +1,10 @@
 """What a client is told while a run goes on."""
 
-from benchfarm.spec.result import Result
-
 WAITING_FOR_HOST = "waiting for another benchmark on this machine"
+
+
+def is_waiting(activity: str) -> bool:
+    return activity.startswith("waiting for")
 
 
 class Observer:
@@ -19,5 +21,5 @@ class Observer:
     def working(self, activity: str, finished_jobs: int, total_jobs: int) -> None:
         pass
 
-    def finished(self, result: Result, finished_jobs: int, total_jobs: int) -> None:
-        pass
+    def finished(self, key: str, status: str, outcome: float | str, finished_jobs: int, total_jobs: int) -> None:
+        """`outcome` is the median in milliseconds, or the kind of error."""

@@ -80,11 +80,12 @@ class Section(BaseModel):
             return {cls.shorthand: data}
         if not isinstance(data, dict):
             return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data:
             if key in cls.reserved:
                 raise refusal(f'"{key}" is not supported by this version of benchfarm', "Remove it.", (key,))
-            if key not in cls.model_fields:
-                mend = suggest(str(key), cls.model_fields, "keys here")
+            if key not in known:
+                mend = suggest(str(key), known, "keys here")
                 raise refusal(
                     f'unknown key "{key}"', "Put a space after the colon." if ":" in str(key) else mend, (key,)
                 )

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from benchfarm.spec.document import Document
 from benchfarm.spec.errors import BadInput
 from benchfarm.spec.fields import Many, Name, Number, PathText, Seconds, Section, Whole, refusal
+from benchfarm.spec.sweep import backend_name
 
 
 def _host(text: str) -> str:
@@ -60,6 +61,10 @@ class DeviceSpec(Section):
     def is_local(self) -> bool:
         return self.host == "local"
 
+    def installed_names(self) -> list[str]:
+        """What `install` names, without versions and wheels."""
+        return [backend_name(re.split(r"[^\w.-]", entry)[0]) for entry in self.install or () if "/" not in entry]
+
     @model_validator(mode="after")
     def _supported(self) -> "DeviceSpec":
         if "default" in self.environments:
@@ -77,6 +82,18 @@ class Inventory(Section):
 
 Devices = dict[str, DeviceSpec]
 _REMOTE_ONLY = ("port", "ssh", "python", "install", "power_cycle")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(text: str, source: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", text)
+    if not found or not 0 < int(found[2]) < 65536:
+        problem = f'"{text[:80]}" is not HOST:PORT' if text else "there is no address"
+        raise BadInput(problem, "Write one such as lab.example:7460.", source=source)
+    return found[1].strip("[]"), int(found[2])
 
 
 def local_only() -> Devices:

@@ -1,10 +1,11 @@
 """A planned run: all that the coordinator needs to carry it out, with no path of the user's in it."""
 
+import math
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from benchfarm.spec.inventory import Devices
 from benchfarm.spec.measure import Measure
 from benchfarm.spec.result import (
     Axes,
@@ -21,6 +22,8 @@ from benchfarm.spec.result import (
 )
 from benchfarm.spec.sweep import GateSpec
 
+MAX_INPUT_BYTES = 2 << 30
+
 
 class Feed(Record):
     """How one input is filled."""
@@ -34,6 +37,9 @@ class Feed(Record):
     given: bool = False
     is_calibrated: bool = False  # The values span a quantised input's whole range.
 
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * int(re.sub(r"\D", "", self.dtype) or 8) // 8
+
     def facts(self) -> InputFacts:
         if self.source == "range":
             values = "uniform in [{:.10g}, {:.10g})".format(*self.values)
@@ -46,7 +52,7 @@ class Feed(Record):
 
 
 class ReferencePlace(Record):
-    """Where a model's reference is computed."""
+    """Where a model's reference can be computed."""
 
     device: str
     backend: BackendFacts
@@ -63,7 +69,9 @@ class Variant(Record):
     batch: int | None = None  # None where no dimension is known to be the batch.
     traced_batch: int | None = None  # Of a traced module's example, if this variant has another.
     notes: list[str] = []
-    reference: ReferencePlace | None = None
+
+    def given_files(self) -> list[str]:
+        return [*self.files.values(), *(str(feed.values) for feed in self.feeds if feed.source == "file")]
 
 
 class Job(Record):
@@ -80,17 +88,22 @@ class Job(Record):
 class RunPlan(Record):
     id: Annotated[str, Field(pattern=r"^[a-z0-9]+$")]
     name: str
-    user: str
     tags: dict[str, str]
     measure: Measure
     gates: list[GateSpec]
-    inventory: Devices
     devices: dict[str, DeviceFacts]
     variants: list[Variant]
     jobs: list[Job]
+    references: dict[str, list[ReferencePlace]]  # By the model's format.
+    chosen_as_free: dict[str, int] = {}  # The devices that `count` chose, and how many jobs each had queued then.
 
     def job_id(self, position: int) -> str:
         return f"{self.id}-{position + 1}"
+
+    def files(self) -> set[str]:
+        """The digests of what the jobs that can run need from the user."""
+        used = [self.variants[index] for index in {job.variant for job in self.jobs if job.error is None}]
+        return {sha256 for variant in used for sha256 in variant.given_files()}
 
     def unmeasured(self, position: int) -> Result:
         job = self.jobs[position]

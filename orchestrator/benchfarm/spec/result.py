@@ -287,6 +287,11 @@ class RunFacts(Record):
     finished_at: str | None
 
 
+class RunSummary(RunFacts):
+    user: str
+    jobs: dict[str, int]  # By status.
+
+
 class RunDocument(Record):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     run: RunFacts

@@ -52,21 +52,26 @@ def _image_size(value: Any) -> Any:
     return sides[0], sides[-1]
 
 
-def _selector(value: Any) -> Any:
-    if isinstance(value, dict):
-        mend = "List the devices' names, globs or labels."
-        raise refusal("selecting with all, not and count is not supported by this version of benchfarm", mend)
-    return value
-
-
 DType = Literal[
     "float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64",
     "uint8", "uint16", "uint32", "uint64", "bool", "string",
 ]  # fmt: skip
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_lower_case)]
 ImageSize = Annotated[tuple[int, int], BeforeValidator(_image_size, json_schema_input_type=int | str)]
-Selectors = Many[Annotated[Name, BeforeValidator(_selector)]]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$"), BeforeValidator(_lower_case)]
+
+
+class Selector(Section):
+    """Each word is a name, a glob or a label."""
+
+    shorthand = "all"
+
+    all: Many[Name] | None = None
+    excluded: Many[Name] | None = Field(default=None, alias="not")
+    count: Annotated[Whole, Field(ge=1)] | None = None
+
+
+Selectors = Many[Annotated[Selector, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]]
 
 
 class InputSpec(Section):

@@ -1,83 +1,93 @@
-"""Runs, results and raw observations in SQLite. Every write is one durable transaction."""
+"""Runs, results and raw observations."""
 
-import fcntl
 import json
 import sqlite3
-import threading
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchfarm.spec.errors import FarmError
+from benchfarm.spec.inventory import Devices, DeviceSpec
 from benchfarm.spec.job import RunPlan
 from benchfarm.spec.result import Result, RunFacts, now
 from benchfarm.spec.sweep import GateSpec
-from benchfarm.store.migrations import migrate
+from benchfarm.store.connection import Connection
+from benchfarm.store.lab_state import LabState
 from benchfarm_agent.rpc.agent_pb2 import Report
 
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._mutex = threading.Lock()
-        # SQLite's own time-out does not cover two processes that both switch a new file to WAL.
-        with self._explained(), path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self._database = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
-            self._database.execute("PRAGMA journal_mode = WAL")
-            self._database.execute("PRAGMA synchronous = FULL")
-            migrate(self._database)
+        self._connection = Connection(path)
+        self._rows = self._connection.rows
+        self.transaction = self._connection.transaction
+        self.lab = LabState(self._connection)
 
     def close(self) -> None:
-        self._database.close()
+        self._connection.close()
 
-    def add_run(self, plan: RunPlan) -> None:
+    def add_run(self, plan: RunPlan, plan_json: str, user: str, inventory: Devices) -> None:
         """Does nothing if the run is already there."""
         gates_json = json.dumps([gate.model_dump() for gate in plan.gates])
-        jobs = [
+        inventory_json = json.dumps({name: spec.model_dump(exclude_defaults=True) for name, spec in inventory.items()})
+        jobs = (
             (plan.job_id(position), plan.id, position, job.key, job.error.status if job.error else "pending")
             for position, job in enumerate(plan.jobs)
-        ]
-        with self._transaction() as database:
-            run = (plan.id, plan.name, plan.user, json.dumps(plan.tags), now(), gates_json)
+        )
+        with self.transaction() as database:
+            run = (plan.id, plan.name, user, json.dumps(plan.tags), now(), gates_json)
             if database.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?, NULL, ?)", run).rowcount:
-                database.execute("INSERT INTO plans VALUES (?, ?)", (plan.id, plan.model_dump_json(exclude_none=True)))
+                database.execute("INSERT INTO plans VALUES (?, ?, ?)", (plan.id, inventory_json, plan_json))
+                database.executemany("INSERT INTO run_files VALUES (?, ?)", ((plan.id, each) for each in plan.files()))
                 database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, 1, NULL)", jobs)
                 _close_if_done(database, plan.id)
 
     def add_round(self, job_id: str, attempt: int, name: str, report: Report) -> None:
-        row = (job_id, attempt, name, _packed(report))
-        with self._transaction() as database:
-            database.execute("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?)", row)
+        self._rows("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?)", job_id, attempt, name, _packed(report))
 
-    def add_reference(self, key: str, report: Report) -> None:
-        with self._transaction() as database:
-            database.execute("INSERT OR REPLACE INTO reference_cache VALUES (?, ?)", (key, _packed(report)))
+    def add_reference(self, key: str, device: str, report: Report) -> None:
+        self._rows("INSERT OR REPLACE INTO reference_cache VALUES (?, ?, ?)", key, device, _packed(report))
 
     def finish_job(self, run_id: str, result: Result) -> None:
         row = (result.status, result.model_dump_json(), result.job)
-        with self._transaction() as database:
+        with self.transaction() as database:
             database.execute("UPDATE jobs SET status = ?, result_json = ? WHERE id = ? AND status = 'pending'", row)
             _close_if_done(database, run_id)
 
-    def retry_failed(self, run_id: str) -> None:
-        """Start a new attempt at them. The rounds of the old one are kept, and no longer count."""
+    def restart_job(self, job_id: str) -> None:
+        """Start a new attempt. The rounds of the old one are kept, and no longer count."""
+        self._rows("UPDATE jobs SET attempt = attempt + 1 WHERE id = ? AND status = 'pending'", job_id)
+
+    def cancel(self, run_id: str) -> None:
+        with self.transaction() as database:
+            database.execute("UPDATE jobs SET status = 'cancelled' WHERE run_id = ? AND status = 'pending'", (run_id,))
+            self.lab.remove_detached(run_id)
+            _close_if_done(database, run_id)
+
+    def reopen(self, run_id: str, failed: bool) -> None:
+        """Cancelled jobs go on where they were. Failed ones get a new attempt."""
         # A job that failed in planning has no result of its own, and would only fail again.
-        again = "status IN ('failed', 'mismatch') AND result_json IS NOT NULL"
-        with self._transaction() as database:
-            changes = "status = 'pending', attempt = attempt + 1, result_json = NULL"
-            if database.execute(f"UPDATE jobs SET {changes} WHERE run_id = ? AND {again}", (run_id,)).rowcount:
+        again = "status = 'cancelled' OR (? AND status IN ('failed', 'mismatch') AND result_json IS NOT NULL)"
+        changes = "status = 'pending', attempt = attempt + (status != 'cancelled'), result_json = NULL"
+        with self.transaction() as database:
+            if database.execute(f"UPDATE jobs SET {changes} WHERE run_id = ? AND ({again})", (run_id, failed)).rowcount:
                 database.execute("UPDATE runs SET finished_at = NULL WHERE id = ?", (run_id,))
 
     def plan(self, run_id: str) -> RunPlan:
         return RunPlan.model_validate_json(self._rows("SELECT plan_json FROM plans WHERE run_id = ?", run_id)[0][0])
 
+    def inventory(self, run_id: str) -> Devices:
+        stored = json.loads(self._rows("SELECT inventory_json FROM plans WHERE run_id = ?", run_id)[0][0])
+        return {name: DeviceSpec(**spec) for name, spec in stored.items()}
+
     def pending(self, run_id: str) -> dict[int, int]:
         """The attempt of each unfinished job, by its position."""
         query = "SELECT position, attempt FROM jobs WHERE run_id = ? AND status = 'pending' ORDER BY position"
         return dict(self._rows(query, run_id))
+
+    def begun(self, run_id: str) -> set[str]:
+        """The unfinished jobs that have rounds."""
+        query = "SELECT id FROM jobs JOIN rounds ON id = job_id WHERE run_id = ? AND status = 'pending'"
+        return {job_id for (job_id,) in self._rows(query, run_id)}
 
     def rounds(self, job_id: str) -> dict[str, Report]:
         """Those of the job's latest attempt, by name, in the order in which they ran."""
@@ -85,13 +95,24 @@ class Store:
                    WHERE job_id = ? AND rounds.attempt = jobs.attempt ORDER BY rounds.rowid"""
         return {name: _unpacked(blob) for name, blob in self._rows(query, job_id)}
 
-    def reference(self, key: str) -> Report | None:
-        rows = self._rows("SELECT report_zlib FROM reference_cache WHERE key = ?", key)
-        return _unpacked(rows[0][0]) if rows else None
+    def reference(self, key: str) -> tuple[str, Report] | None:
+        """The device that computed it, and its report."""
+        rows = self._rows("SELECT device, report_zlib FROM reference_cache WHERE key = ?", key)
+        return (rows[0][0], _unpacked(rows[0][1])) if rows else None
 
-    def runs(self) -> list[tuple[RunFacts, str]]:
+    def files(self, run_id: str) -> set[str]:
+        """What the run needs in order to go on: the user's files, and the outputs that are still to be judged."""
+        reports = [report for job_id in self.begun(run_id) for report in self.rounds(job_id).values()]
+        outputs = {each.outputs_sha256 for report in reports for each in report.observations}
+        return outputs | {sha256 for (sha256,) in self._rows("SELECT sha256 FROM run_files WHERE run_id = ?", run_id)}
+
+    def runs(self, only_unfinished: bool = False) -> list[tuple[RunFacts, str]]:
         """Each run and its user, newest first."""
-        return [(_run_facts(row), row[2]) for row in self._rows("SELECT * FROM runs ORDER BY rowid DESC")]
+        query = "SELECT * FROM runs WHERE finished_at IS NULL OR NOT ? ORDER BY rowid DESC"
+        return [(_run_facts(row), row[2]) for row in self._rows(query, only_unfinished)]
+
+    def user(self, run_id: str) -> str | None:
+        return next((user for (user,) in self._rows("SELECT user FROM runs WHERE id = ?", run_id)), None)
 
     def run(self, run_id: str) -> tuple[RunFacts, list[GateSpec]]:
         row = self._rows("SELECT * FROM runs WHERE id = ?", run_id)[0]
@@ -104,32 +125,20 @@ class Store:
         return dict(self._rows("SELECT key, position FROM jobs WHERE run_id = ? ORDER BY position", run_id))
 
     def results(self, run_id: str, position: int | None = None) -> list[Result]:
-        query = "SELECT position, result_json FROM jobs WHERE run_id = ?1 AND position = ifnull(?2, position)"
+        query = "SELECT position, status, result_json FROM jobs WHERE run_id = ?1 AND position = ifnull(?2, position)"
         rows = sorted(self._rows(query, run_id, position))
-        plan = self.plan(run_id) if any(text is None for _, text in rows) else None
-        return [plan.unmeasured(at) if plan and text is None else Result.model_validate_json(text) for at, text in rows]
-
-    def _rows(self, query: str, *parameters: object) -> list[Any]:
-        with self._mutex, self._explained():
-            return self._database.execute(query, parameters).fetchall()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._mutex, self._explained(), self._database:
-            self._database.execute("BEGIN IMMEDIATE")
-            yield self._database
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.DatabaseError as error:
-            raise FarmError(f"cannot use the store {self._path}: {error}") from error
+        plan = self.plan(run_id) if any(text is None for _, _, text in rows) else None
+        results = []
+        for at, status, text in rows:
+            results.append(plan.unmeasured(at) if plan and text is None else Result.model_validate_json(text))
+            results[-1].status = status
+        return results
 
 
 def _close_if_done(database: sqlite3.Connection, run_id: str) -> None:
     unfinished = "SELECT 1 FROM jobs WHERE run_id = runs.id AND status = 'pending'"
-    database.execute(f"UPDATE runs SET finished_at = ? WHERE id = ? AND NOT EXISTS ({unfinished})", (now(), run_id))
+    query = f"UPDATE runs SET finished_at = ? WHERE id = ? AND finished_at IS NULL AND NOT EXISTS ({unfinished})"
+    database.execute(query, (now(), run_id))
 
 
 def _run_facts(row: Any) -> RunFacts:

@@ -12,7 +12,12 @@ def _create(database: sqlite3.Connection) -> None:
             id TEXT PRIMARY KEY, name TEXT NOT NULL, user TEXT NOT NULL, tags_json TEXT NOT NULL,
             started_at TEXT NOT NULL, finished_at TEXT, gates_json TEXT NOT NULL
         )""")
-    database.execute("CREATE TABLE plans (run_id TEXT PRIMARY KEY REFERENCES runs, plan_json TEXT NOT NULL)")
+    database.execute("""
+        CREATE TABLE plans (
+            run_id TEXT PRIMARY KEY REFERENCES runs, inventory_json TEXT NOT NULL, plan_json TEXT NOT NULL
+        )""")
+    database.execute("CREATE TABLE run_files (run_id TEXT NOT NULL REFERENCES runs, sha256 TEXT NOT NULL)")
+    database.execute("CREATE INDEX files_by_run ON run_files (run_id)")
     database.execute("""
         CREATE TABLE jobs (
             id TEXT PRIMARY KEY, run_id TEXT NOT NULL REFERENCES runs, position INTEGER NOT NULL, key TEXT NOT NULL,
@@ -24,7 +29,15 @@ def _create(database: sqlite3.Connection) -> None:
             job_id TEXT NOT NULL REFERENCES jobs, attempt INTEGER NOT NULL, name TEXT NOT NULL,
             report_zlib BLOB NOT NULL, PRIMARY KEY (job_id, attempt, name)
         )""")
-    database.execute("CREATE TABLE reference_cache (key TEXT PRIMARY KEY, report_zlib BLOB NOT NULL)")
+    database.execute(
+        "CREATE TABLE reference_cache (key TEXT PRIMARY KEY, device TEXT NOT NULL, report_zlib BLOB NOT NULL)"
+    )
+    database.execute("""
+        CREATE TABLE detached (
+            run_id TEXT PRIMARY KEY REFERENCES runs, priority INTEGER NOT NULL, max_wait_s REAL, host_id TEXT NOT NULL
+        )""")
+    database.execute("CREATE TABLE reservations (device TEXT PRIMARY KEY, user TEXT NOT NULL, until_s REAL NOT NULL)")
+    database.execute("CREATE TABLE devices (name TEXT PRIMARY KEY, capabilities BLOB NOT NULL)")
 
 
 # Append only: a released step never changes. Each format has a sample in tests/stores.

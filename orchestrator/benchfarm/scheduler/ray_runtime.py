@@ -1,4 +1,4 @@
-"""A private Ray that listens on loopback only and contacts nothing."""
+"""The Ray that holds the coordinator: an existing cluster, or a private one on loopback that contacts nothing."""
 
 import os
 import secrets
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import DEFAULT, patch
 
-from benchfarm.home import Home
-from benchfarm.spec.inventory import Devices
+import benchfarm_agent
+from benchfarm.scheduler.presence import Settings
+from benchfarm.spec.errors import FarmError
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback.
@@ -23,23 +24,39 @@ _SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
+_ALSO_FOR_CLUSTERS = ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER")
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: files travel by gRPC.
 
 
-def start_coordinator(
-    home: Home, inventory: Devices, scratch: Path, agent_addresses: Callable[[], dict[str, str]]
-) -> Callable[[], None]:
-    """Returns a call that serves for as long as Ray lives, through any restarts of the actor."""
-    ray = _start_ray(scratch)
+def start_coordinator(settings: Settings, ray_address: str | None, scratch: Path, prepare: Callable[[], None]) -> Any:
+    """Returns the actor, which Ray restarts for as long as this process lives."""
+    ray = _join_cluster(ray_address) if ray_address else _start_own(scratch)
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
     from benchfarm.scheduler.actor import Coordinator
 
-    remote = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Coordinator)
-    actor = remote.remote(home, inventory, agent_addresses())
+    prepare()
+    beside_home = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    remote = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=beside_home)(Coordinator)
+    actor = remote.remote(settings)
     ray.get(actor.__ray_ready__.remote())
-    return lambda: ray.get(actor.serve.remote())
+    return actor
 
 
-def _start_ray(scratch: Path) -> Any:
+def _join_cluster(address: str) -> Any:
+    os.environ.update({name: _SETTINGS[name] for name in _ALSO_FOR_CLUSTERS})
+    import ray
+
+    packages = [str(Path(__file__).parents[1]), str(Path(benchfarm_agent.__file__).parent)]
+    try:
+        ray.init(address=address, log_to_driver=False, runtime_env={"py_modules": packages})
+    except (ConnectionError, RuntimeError) as error:
+        mend = f"This machine must be one of its nodes (`ray start --address {address}`), with the same Ray and Python"
+        raise FarmError(f"cannot join the Ray cluster. {mend}. Ray says: {' '.join(str(error).split())}") from None
+    return ray
+
+
+def _start_own(scratch: Path) -> Any:
     # The user's settings are meant for some other cluster, and could open ours to the network.
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]

@@ -1,0 +1,78 @@
+"""Commands about devices."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from benchfarm.cli import options as o
+from benchfarm.cli.output import Output, open_session, tell
+
+if TYPE_CHECKING:
+    from benchfarm.rpc.coordinator_pb2 import Device
+
+
+def devices(
+    inventory: o.InventoryOption = None, format_: o.ListFormatOption = o.ListFormat.table, save: o.SaveOption = None
+) -> None:
+    """List the devices."""
+    from benchfarm.reports import listings
+
+    Output(format_, save).listing(listings.devices(_devices(inventory)))
+
+
+def backends(
+    inventory: o.InventoryOption = None, format_: o.ListFormatOption = o.ListFormat.table, save: o.SaveOption = None
+) -> None:
+    """List what each device can run, and how to get the rest."""
+    from benchfarm.reports import listings
+
+    Output(format_, save).listing(listings.backends(_devices(inventory)))
+
+
+def doctor(
+    words: Annotated[
+        o.Texts, typer.Argument(metavar="[DEVICE]...", help="Names, globs or labels. Default: all.")
+    ] = None,
+    inventory: o.InventoryOption = None,
+    format_: o.ListFormatOption = o.ListFormat.table,
+    save: o.SaveOption = None,
+) -> None:
+    """Check each device, and name the cause and the mend of what is wrong. Exits with 1 if that stops jobs."""
+    from benchfarm.api import fleet
+    from benchfarm.api.request import load_inventory
+    from benchfarm.reports.lab import diagnoses
+
+    with open_session() as session:
+        output, found = Output(format_, save), fleet.diagnose(session, load_inventory(inventory), words or [])
+    output.listing(diagnoses(found))
+    raise typer.Exit(any(finding.stops_jobs for each in found for finding in each.findings))
+
+
+def reserve(
+    device: str,
+    duration: Annotated[str, typer.Option("--for", metavar="TIME", help="Such as 30m or 2h.")] = "1h",
+    inventory: o.InventoryOption = None,
+) -> None:
+    """Keep other users' jobs off a device. Returns once the trial that is running on it has ended."""
+    from benchfarm.api.request import load_inventory
+
+    duration_s = o.duration_s(duration, "--for")
+    with open_session() as session:
+        tell(f"{device} is yours until {session.client(load_inventory(inventory)).reserve(device, duration_s)}")
+
+
+def release(device: str, inventory: o.InventoryOption = None) -> None:
+    """End a reservation."""
+    from benchfarm.api.request import load_inventory
+
+    with open_session() as session:
+        session.client(load_inventory(inventory)).release(device)
+    tell(f"{device} is not reserved now")
+
+
+def _devices(inventory: Path | None) -> list["Device"]:
+    from benchfarm.api.request import load_inventory
+
+    with open_session() as session:
+        return session.devices(load_inventory(inventory))

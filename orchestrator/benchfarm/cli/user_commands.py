@@ -1,0 +1,28 @@
+"""Commands about who is let in."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchfarm.cli.output import open_session, tell
+
+user_app = typer.Typer(no_args_is_help=True, help="Users on other machines.", rich_markup_mode=None)
+
+
+@user_app.command()
+def enroll(name: str, out: Annotated[Path, typer.Option(metavar="FILE", help="A new file, to keep secret.")]) -> None:
+    """Write the credentials with which a user reaches `farm up --listen`."""
+    from benchfarm.api.fleet import enroll_user
+    from benchfarm.home import Home
+
+    enroll_user(Home.of_user(), name, out.expanduser())
+    tell(f"wrote {out}: on {name}'s machine, set FARM_CREDENTIALS to it, and FARM_ADDRESS to this coordinator")
+
+
+def revoke(name: Annotated[str, typer.Argument(help="A user or a device.")]) -> None:
+    """Shut out every certificate of this name, at once. A user's unfinished runs are cancelled."""
+    from benchfarm.api import fleet
+
+    with open_session() as session:
+        tell(f"revoked the {' and the '.join(fleet.revoke(session, name))} {name}")

@@ -1,0 +1,96 @@
+"""Reading runs. It needs no coordinator, which only passes it on to other machines."""
+
+from pathlib import Path
+from typing import Protocol
+
+from benchfarm.analysis.gates import evaluate_gate
+from benchfarm.rpc.coordinator_pb2 import RunStatus
+from benchfarm.spec.errors import BadInput
+from benchfarm.spec.result import Result, RunDocument, RunSummary
+from benchfarm.store.database import Store
+from benchfarm.store.references import find_job, find_run
+from benchfarm_agent.rpc.agent_pb2 import Report, Round
+from benchfarm_agent.service.artifact_cache import ArtifactCache
+
+
+class Archive(Protocol):
+    def runs(self, limit: int | None) -> list[RunSummary]: ...
+
+    def find_run(self, reference: str | None) -> str: ...
+
+    def run(self, run_id: str) -> RunDocument: ...
+
+    def job(self, reference: str) -> RunDocument:
+        """Its run, cut down to this job."""
+
+    def rounds(self, job_id: str) -> dict[str, Report]: ...
+
+    def repro(self, job_id: str) -> Round:
+        """One trial of the job. Its environment has names only, since values may be secret."""
+
+    def file(self, sha256: str) -> Path: ...
+
+
+class StoreArchive(Archive):
+    def __init__(self, store: Store, cache: ArtifactCache, user: str) -> None:
+        self.store = store
+        self._cache = cache
+        self._user = user
+
+    def runs(self, limit: int | None) -> list[RunSummary]:
+        return [
+            RunSummary(**run.model_dump(), user=user, jobs=self.store.jobs_by_status(run.id))
+            for run, user in self.store.runs()[:limit]
+        ]
+
+    def unfinished(self) -> list[RunStatus]:
+        """Oldest first, and as if none were in a queue."""
+        found = []
+        for run, user in reversed(self.store.runs(only_unfinished=True)):
+            counts = self.store.jobs_by_status(run.id)
+            total = sum(counts.values())
+            status = RunStatus(id=run.id, name=run.name, user=user, state="stopped", total_jobs=total)
+            status.finished_jobs, status.detail = (
+                total - counts.get("pending", 0),
+                f"`farm resume {run.id}` runs the rest",
+            )
+            found.append(status)
+        return found
+
+    def find_run(self, reference: str | None) -> str:
+        return find_run(self.store, reference, self._user)
+
+    def run(self, run_id: str) -> RunDocument:
+        if self.store.user(run_id) is None:
+            raise BadInput(f"there is no run {run_id}")
+        run, gates = self.store.run(run_id)
+        results = self.store.results(run_id)
+        return RunDocument(run=run, results=results, gates=[evaluate_gate(gate, results) for gate in gates])
+
+    def job(self, reference: str) -> RunDocument:
+        run_id, result = find_job(self.store, reference, self._user)
+        return RunDocument(run=self.store.run(run_id)[0], results=[result], gates=[])
+
+    def rounds(self, job_id: str) -> dict[str, Report]:
+        return self.store.rounds(job_id)
+
+    def repro(self, job_id: str) -> Round:
+        from benchfarm.plan.rounds import first_trial_steps, worker_for
+
+        run_id, result = find_job(self.store, job_id, self._user)
+        plan = self.store.plan(run_id)
+        job = next(job for job in plan.jobs if job.key == result.key)
+        env = dict.fromkeys(self.store.inventory(run_id)[job.device].env, "")
+        worker = worker_for(job.backend, plan.variants[job.variant], inputs_of(result), env)
+        return Round(id=result.job, workers=[worker], steps=first_trial_steps(plan.measure, job.gate_samples, []))
+
+    def file(self, sha256: str) -> Path:
+        if sha256 not in self._cache:
+            raise BadInput("the job's files are no longer in the cache", "Submit its sweep again.")
+        return self._cache.path(sha256)
+
+
+def inputs_of(result: Result) -> str:
+    if result.inputs_sha256 is None:
+        raise BadInput(f"job {result.job} is {result.status}, and has not run", "Only a job that has run has files.")
+    return result.inputs_sha256

@@ -1,0 +1,98 @@
+"""The coordinator's store and cache, over gRPC."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+from pydantic_core import to_json
+
+from benchfarm.home import Home
+from benchfarm.rpc import coordinator_pb2 as pb
+from benchfarm.rpc.coordinator_pb2_grpc import ArchiveServicer
+from benchfarm.scheduler.archive import StoreArchive
+from benchfarm.scheduler.callers import Context, Gate, Refused
+from benchfarm.spec.errors import BadInput
+from benchfarm.store.database import Store
+from benchfarm_agent.rpc.agent_pb2 import Round
+from benchfarm_agent.rpc.artifacts_pb2 import Chunk, Digests
+from benchfarm_agent.rpc.chunks import file_chunks, pieces
+from benchfarm_agent.service.artifact_cache import ArtifactCache, DigestMismatch
+from benchfarm_agent.service.artifact_service import ArtifactService
+from benchfarm_agent.service.host_lock import HostLock
+
+T = TypeVar("T")
+Parts = AsyncIterator[pb.Part]
+
+
+class ArchiveService(ArchiveServicer):
+    def __init__(self, home: Home, gate: Gate) -> None:
+        self._home = home
+        self._gate = gate
+
+    async def ListRuns(self, request: pb.Limit, context: Context) -> Parts:
+        for data in pieces(await self._read(context, lambda archive: to_json(archive.runs(request.limit or None)))):
+            yield pb.Part(data=data)
+
+    async def FindRun(self, request: pb.Reference, context: Context) -> pb.RunId:
+        reference = request.text if request.HasField("text") else None
+        return pb.RunId(id=await self._read(context, lambda archive: archive.find_run(reference)))
+
+    async def GetRun(self, request: pb.RunId, context: Context) -> Parts:
+        for data in pieces(
+            await self._read(context, lambda archive: archive.run(request.id).model_dump_json().encode())
+        ):
+            yield pb.Part(data=data)
+
+    async def GetJob(self, request: pb.Reference, context: Context) -> Parts:
+        for data in pieces(
+            await self._read(context, lambda archive: archive.job(request.text).model_dump_json().encode())
+        ):
+            yield pb.Part(data=data)
+
+    async def GetRounds(self, request: pb.Reference, context: Context) -> Parts:
+        rounds = await self._read(context, lambda archive: archive.rounds(request.text))
+        for data in pieces(pb.Rounds(names=rounds, reports=rounds.values()).SerializeToString()):
+            yield pb.Part(data=data)
+
+    async def GetRepro(self, request: pb.Reference, context: Context) -> Round:
+        return await self._read(context, lambda archive: archive.repro(request.text))
+
+    async def Download(self, request: Digests, context: Context) -> Parts:
+        for data in file_chunks(await self._read(context, lambda archive: archive.file("".join(request.sha256[:1])))):
+            yield pb.Part(data=data)
+
+    async def _read(self, context: Context, read: Callable[[StoreArchive], T]) -> T:
+        async with self._gate.admit(context) as caller:
+
+            def with_own_connection() -> T:  # A long read must not hold up the writes.
+                with closing(Store(self._home.database)) as store:
+                    return read(StoreArchive(store, self._home.artifacts, caller.user))
+
+            try:
+                return await asyncio.to_thread(with_own_connection)
+            except DigestMismatch as error:
+                raise BadInput(str(error)) from None
+
+
+class GuardedArtifacts(ArtifactService):
+    def __init__(self, cache: ArtifactCache, lock: HostLock, gate: Gate) -> None:
+        super().__init__(cache, lock)
+        self._gate = gate
+
+    def FindMissing(self, request: Digests, context: grpc.ServicerContext) -> Digests:
+        return super().FindMissing(request, context) if self._admits(context) else Digests()
+
+    def Upload(self, request_iterator: Iterator[Chunk], context: grpc.ServicerContext) -> Empty:
+        return super().Upload(request_iterator, context) if self._admits(context) else Empty()
+
+    def _admits(self, context: grpc.ServicerContext) -> bool:
+        is_admitted = False
+        try:
+            self._gate.identify(context)
+            is_admitted = True
+        except Refused as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))  # On an asyncio server, this returns.
+        return is_admitted

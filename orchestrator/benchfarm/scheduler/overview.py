@@ -1,0 +1,48 @@
+"""How devices and runs stand."""
+
+from benchfarm.fleet import findings
+from benchfarm.rpc.coordinator_pb2 import DeviceStatus, Diagnosis, Finding, RunStatus
+from benchfarm.scheduler.driver import DeviceDriver
+from benchfarm.scheduler.run_queue import RunQueue
+from benchfarm.spec.events import is_waiting
+
+
+def device_status(driver: DeviceDriver, queue: RunQueue, user: str) -> DeviceStatus:
+    link, seating = driver.link, driver.seating
+    if link.trouble:
+        state, detail = "quarantined" if link.is_quarantined else "away", findings.in_words(link.trouble)
+    elif seating.holds or seating.booking:
+        state, detail = "held" if seating.holds else "reserved", seating.occupation()
+    elif seating.holder:
+        state, detail = "busy", f"run {seating.holder.ticket.run_id}: {driver.activity}"
+    else:
+        state, detail = "idle", ""
+    is_open = not link.trouble and seating.is_open(user)
+    return DeviceStatus(name=driver.name, state=state, detail=detail, queued_jobs=queue.load(driver), is_open=is_open)
+
+
+def with_queue(stopped: list[RunStatus], queue: RunQueue, drivers: list[DeviceDriver]) -> list[RunStatus]:
+    """Complete what the store says of the unfinished runs."""
+    seated = {driver.seating.holder.ticket.run_id for driver in drivers if driver.seating.holder}
+    for status in stopped:
+        if run := queue.runs.get(status.id):
+            is_running = status.id in seated and not is_waiting(run.latest.activity)
+            status.state, status.detail = "running" if is_running else "waiting", run.latest.activity
+            status.priority, status.is_detached = run.entry.priority, run.is_detached
+        elif problem := queue.problems.get(status.id):
+            status.detail = f"{problem}; {status.detail}"
+    return sorted(stopped, key=lambda status: (status.state == "stopped", -status.priority))
+
+
+def diagnosis(driver: DeviceDriver) -> Diagnosis:
+    link = driver.link
+    found = [link.trouble] if link.trouble else []
+    if link.is_quarantined:
+        found.append(Finding(cause="it is quarantined", mend="It is let back in once it passes a health check."))
+    if link.power.problem:
+        found.append(Finding(cause=f"its power was not cycled: {link.power.problem}", mend="Check `power_cycle`."))
+    if not link.trouble and link.capabilities:
+        found += [*findings.on_capabilities(driver.name, link.spec, link.capabilities), *link.remarks]
+    if driver.seating.booking:
+        found.append(Finding(cause=f"it {driver.seating.occupation()}", mend="`farm release` ends that."))
+    return Diagnosis(device=driver.name, findings=found)

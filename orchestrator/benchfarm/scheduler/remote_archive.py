@@ -1,0 +1,52 @@
+"""Reading the runs of a coordinator on another machine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from benchfarm.rpc import coordinator_pb2 as pb
+from benchfarm.scheduler.archive import Archive
+from benchfarm.scheduler.client import CoordinatorClient
+from benchfarm.spec.result import RunDocument, RunSummary
+from benchfarm_agent.rpc.agent_pb2 import Report, Round
+from benchfarm_agent.rpc.artifacts_pb2 import Digests
+from benchfarm_agent.service.artifact_cache import ArtifactCache
+
+
+class RemoteArchive(Archive):
+    def __init__(self, client: CoordinatorClient, cache: ArtifactCache) -> None:
+        self._read = client.read
+        self._cache = cache
+
+    def runs(self, limit: int | None) -> list[RunSummary]:
+        content = self._read("ListRuns", pb.Limit(limit=min(limit or 0, 2**31)), _joined)
+        return TypeAdapter(list[RunSummary]).validate_json(content)
+
+    def find_run(self, reference: str | None) -> str:
+        return self._read("FindRun", pb.Reference(text=reference), lambda found: str(found.id))
+
+    def run(self, run_id: str) -> RunDocument:
+        return RunDocument.model_validate_json(self._read("GetRun", pb.RunId(id=run_id), _joined))
+
+    def job(self, reference: str) -> RunDocument:
+        return RunDocument.model_validate_json(self._read("GetJob", pb.Reference(text=reference), _joined))
+
+    def rounds(self, job_id: str) -> dict[str, Report]:
+        rounds = pb.Rounds.FromString(self._read("GetRounds", pb.Reference(text=job_id), _joined))
+        return dict(zip(rounds.names, rounds.reports, strict=True))
+
+    def repro(self, job_id: str) -> Round:
+        round_: Round = self._read("GetRepro", pb.Reference(text=job_id), lambda answer: answer)
+        return round_
+
+    def file(self, sha256: str) -> Path:
+        if sha256 not in self._cache:
+            self._read(
+                "Download", Digests(sha256=[sha256]), lambda parts: self._cache.add((p.data for p in parts), sha256)
+            )
+        return self._cache.path(sha256)
+
+
+def _joined(parts: Iterable[pb.Part]) -> bytes:
+    return b"".join(part.data for part in parts)
