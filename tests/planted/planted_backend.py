@@ -1,6 +1,7 @@
 """A plug-in backend that computes with ONNX Runtime, and misbehaves on request."""
 
 import ctypes
+import fcntl
 import json
 import os
 import signal
@@ -47,6 +48,11 @@ def pollute():
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="77")
 
 
+def kill_agent():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(60)
+
+
 def fail():
     raise RuntimeError("planted \x1b[2J<b>error</b> | =1+1")
 
@@ -57,6 +63,7 @@ FAULTS = {
     "too_much": lambda: bytearray(1 << 60),
     "chatter": lambda: print("x" * 3_000_000),
     **{fault.__name__: fault for fault in (segfault, hang, orphan_then_die, fill_cgroup, phone_home, pollute, fail)},
+    "kill_agent": kill_agent,
 }
 
 
@@ -65,6 +72,7 @@ class PlantedBackend(OnnxRuntimeBackend):
         "fault": tuple(FAULTS),
         "at_run": int,  # The run that the fault strikes in, from 1. 0 is the load.
         "while_file": str,  # The fault strikes only while this exists.
+        "wait_while": str,  # A run lasts for as long as this file exists.
         "load_ms": float,
         "run_ms": float,
         "later_run_ms": float,  # In place of run_ms, from `later_at_run` on.
@@ -91,6 +99,9 @@ class PlantedBackend(OnnxRuntimeBackend):
         self.given = self.settings.options
         self.runs = 0
         self.first_inputs = None
+        if "PLANTED_SEAT" in os.environ:  # A second worker on this device fails here.
+            self.seat = Path(os.environ["PLANTED_SEAT"]).open("a")  # noqa: SIM115
+            fcntl.flock(self.seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._strike()
         time.sleep(self.given.get("load_ms", 0) / 1000)
         if "journal" in self.given:
@@ -113,6 +124,8 @@ class PlantedBackend(OnnxRuntimeBackend):
         def run():
             self.runs += 1
             self._strike()
+            while Path(self.given.get("wait_while", "/nowhere")).exists():
+                time.sleep(0.02)
             for path, text in writes.get(str(self.runs), {}).items():
                 Path(path).write_text(text)
             is_later = self.runs >= self.given.get("later_at_run", sys.maxsize)

@@ -14,11 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchfarm.fleet.certificates import kept
 from benchfarm.fleet.identities import COORDINATOR, OWNER
 from benchfarm.home import Home, cache_limit_bytes
 from benchfarm.scheduler.presence import LOG_FORMAT, HostRecord, Presence, Settings, locked
 from benchfarm.scheduler.roster import RosterKeeper
+from benchfarm.spec.errors import FarmError
 from benchfarm_agent.service.descendants import adopt_orphans, kill_descendants
 from benchfarm_agent.service.host_lock import HostLock, default_lock_path
 from benchfarm_agent.service.lifeline import Lifeline
@@ -101,7 +104,19 @@ class Host:
 
             self._actor = start_coordinator(settings, record.ray_address, self._scratch, roster.publish)
         self._stop_after(lambda: roster.follow(self._stopping))
+        if record.ray_address is None:
+            self._stop_after(self._wait_until_ray_dies)
         _answer(self._actor.serve, None)
+
+    def _wait_until_ray_dies(self) -> None:
+        """Ray itself takes from 20 s to minutes to give up."""
+        servers = []
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                servers += [child] * (child.name() in ("raylet", "gcs_server"))
+        while not self._stopping.wait(1):
+            if any(not server.is_running() or server.status() == psutil.STATUS_ZOMBIE for server in servers):
+                raise FarmError("Ray has died")
 
 
 def _answer(method: Any, within_s: float | None) -> Any:
