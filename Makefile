@@ -35,6 +35,7 @@ check-stubs: .venv-protoc/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/trust.py
+	$(BIN)/python benchmarks/fleet.py
 
 constraints: .venv/installed-dev
 	$(BIN)/python $(INSTALL) uv

@@ -28,6 +28,13 @@ def matmul_model(path, side, dtype="float32", **save_options):
     return onnx_model(path, text, {"w": weights}, **save_options)
 
 
+def heavy_model(path, size_mib, seed=0):
+    """Much to send and little to compute."""
+    table = np.random.default_rng(seed).random((size_mib << 16, 4), np.float32)
+    text = "(int64[3] rows) => (float[3, 4] y) { y = Gather(table, rows) }"
+    return onnx_model(path, text, {"table": table})
+
+
 def tflite_subtraction(path):
     """a - b, with b listed first."""
     graph = TfliteGraph()

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from boards import Fleet
 from builders import scale_model
 from support import BOARD_PYTHON, Farm, has_board_environment
 
@@ -15,6 +16,14 @@ def farm(tmp_path):
     scale_model(tmp_path / "tiny.onnx")
     yield farm
     farm.close()
+
+
+@pytest.fixture
+def fleet(farm):
+    """No board is there yet."""
+    fleet = Fleet(farm)
+    yield fleet
+    fleet.close()
 
 
 @pytest.fixture(scope="session")

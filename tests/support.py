@@ -85,7 +85,7 @@ class Farm:
     def finish(self, process, status=0):
         stdout, stderr = process.communicate(timeout=280)
         assert "Traceback" not in stderr, stderr
-        assert process.returncode == status, f"exit status {process.returncode}\n{stdout[-6000:]}\n{stderr}"
+        assert status in (None, process.returncode), f"exit status {process.returncode}\n{stdout[-6000:]}\n{stderr}"
         return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
     def json(self, *arguments, status=0):
@@ -105,11 +105,11 @@ class Farm:
         return tuple(dict(np.load(folder / f"{side}.npz")) for side in ("inputs", "outputs"))
 
     def processes(self, text=""):
-        """Everything that the farm starts works in a folder of its home."""
-        found = []
+        """Everything that the farm starts works in a folder of its home, or of its board."""
+        found, folders = [], (self.home, self.folder / "boards")
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if Path(process.cwd()).is_relative_to(self.home) and text in " ".join(process.cmdline()):
+                if any(map(Path(process.cwd()).is_relative_to, folders)) and text in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -4,8 +4,9 @@ import hashlib
 
 import pytest
 
-from benchfarm.api.planning import plan_run
+from benchfarm.api.planning import Planner
 from benchfarm.api.request import read_request
+from benchfarm.api.session import Session
 from benchfarm.home import Home
 from benchfarm.spec.document import Document
 from builders import onnx_model, scale_model, tflite_subtraction
@@ -24,7 +25,8 @@ measure:
 
 def plan(farm, sweep, inventory=None, **options):
     request = read_request(Document.load(farm.write(sweep), "sweep"), inventory, **options)
-    return plan_run(Home(farm.home), request, print).plan
+    with Session(Home(farm.home), print) as session:
+        return Planner(session, request).plan()
 
 
 def keys(farm, sweep, inventory=None, **options):
