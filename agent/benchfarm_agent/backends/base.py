@@ -87,6 +87,9 @@ class Backend(ABC):
         for module in cls.modules:
             if find_spec(module):
                 return module
+        if Path(sys.prefix, "made-by-benchfarm").exists():  # The installer's environments have no pip.
+            mend = "add it to the device's `install`, then run `farm agent install`"
+            raise BackendError("unsupported", f"it is not installed: {mend}")
         package = next(iter(cls.modules.values()))[0]
         raise BackendError("unsupported", f"it is not installed: run `{sys.executable} -m pip install {package}`")
 
