@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from benchfarm import __version__
-from benchfarm.cli import device_commands, farm_commands, run_commands, store_commands, user_commands
+from benchfarm.cli import agent_commands, device_commands, farm_commands, run_commands, store_commands, user_commands
 from benchfarm.spec.errors import BadInput, FarmError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -22,6 +22,7 @@ for _command in (
     *(device_commands.reserve, device_commands.release, user_commands.revoke),
 ):
     app.command()(_command)
+app.add_typer(agent_commands.app, name="agent")
 app.add_typer(user_commands.user_app, name="user")
 
 
