@@ -5,7 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 BOARD_PYTHON ?= $(shell for v in 3.8 3.9 3.10 3.11; do for p in python$$v "$$(pyenv prefix $$v 2>/dev/null)/bin/python$$v"; \
 	do "$$p" -c 'import venv' 2>/dev/null && echo "$$p" && exit; done; done)
 
-.PHONY: demo test lint stubs check-stubs benchmark constraints
+.PHONY: demo test test-system lint stubs check-stubs benchmark constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/make_models.py
@@ -13,6 +13,11 @@ demo: .venv/installed
 
 test: .venv/installed-dev .venv-board/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# As root. The hosts live in namespaces, and their Debian roots are kept in build/roots.
+test-system: .venv/installed-dev
+	tests/apt-install debootstrap iproute2 nftables openssh-client openssh-server python3 qemu-user-static sudo systemd-container
+	FARM_TESTS_COMPLETE=1 $(BIN)/pytest tests/system
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
