@@ -32,7 +32,7 @@ def test_a_store_of_each_format_opens_whole(farm, format_):
     document = farm.json("results", "stored")
 
     assert holds_all_of(document, json.loads(stored.with_suffix(".json").read_text()))
-    assert len(farm.json("show", document["results"][0]["job"], "--samples")) == 10
+    assert len(farm.json("show", document["results"][0]["job"], "--samples")) == 12
 
 
 def test_a_store_from_a_newer_version_is_refused_and_left_alone(farm):

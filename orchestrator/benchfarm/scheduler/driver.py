@@ -63,8 +63,8 @@ class DeviceDriver:
             yield
         finally:
             self.seating.leave(claim)
-            for round_id in [each for each in self._tries if each.startswith(f"{claim.ticket.run_id}.")]:
-                del self._tries[round_id]
+            if not self.seating.claims:
+                self._tries.clear()  # Of references that another device has computed instead.
             await asyncio.shield(self.forget([]))
 
     @asynccontextmanager

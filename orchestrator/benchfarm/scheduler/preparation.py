@@ -100,15 +100,26 @@ class Preparation:
             return cached
         if places[0].device == driver.name:
             return Prepared(timed, await self._compute(places[0], draws, driver, claim), places[0])
-        for place in places:
-            other = farm.driver(place.device)
-            if not other.link.trouble and other.seating.is_open(claim.ticket.user):
-                driver.seating.step_aside(claim)
-                errand = Claim(claim.ticket, claim.tell, is_midway=True)
-                async with other.claimed(errand):
-                    await other.seating.turn(errand)
-                    return Prepared(timed, await self._compute(place, draws, other, errand), place)
-        return Prepared(timed, _failure("every device that has its runtime is away or reserved"), places[0])
+        return await self._on_another_device(draws, driver, claim)
+
+    async def _on_another_device(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared:
+        """If none is free, it waits for one, since outputs are not left unchecked for a passing fault."""
+
+        def unfitness(place: ReferencePlace) -> tuple[bool, ...]:
+            other = self._farm.driver(place.device)
+            is_away = other.link.trouble is not None
+            return is_away and other.link.patience_s() <= 0, not other.seating.is_open(claim.ticket.user), is_away
+
+        place, errand = min(self._places, key=unfitness), Claim(claim.ticket, claim.tell, is_midway=True)
+        other = self._farm.driver(place.device)
+        driver.seating.step_aside(claim)
+        async with other.claimed(errand):
+            await other.seating.turn(errand)
+            try:
+                await other.ready(errand)
+            except DeviceFault as fault:
+                return Prepared(self._inputs[0], _failure(str(fault)), place)
+            return Prepared(self._inputs[0], await self._compute(place, draws, other, errand), place)
 
     def _cached(self, places: list[ReferencePlace], draws: list[str]) -> Prepared | None:
         for key, place in {self._key(place, draws): place for place in places}.items():
