@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import subprocess
-import sys
+import socket
+import ssl
 from dataclasses import replace
 from datetime import timedelta
 
 from benchfarm.fleet.certificates import is_due, issue
+from benchfarm.fleet.identities import COORDINATOR
 from boards import SmallDisk, damage, free_port, wrong_clock
 from builders import heavy_model, scale_model
 from support import QUICK, by_axis, wait_until
@@ -231,12 +232,14 @@ def test_an_agents_certificate_is_renewed_before_it_lapses(farm, fleet):
     (renewed,) = wait_until(lambda: list(board.state.glob("renewed-*")))
 
     assert not is_due(renewed.read_bytes())
-    farm.run("down")
-    board.start()
-    farm.env |= wrong_clock("+60d")
-    check = "import sys; from benchfarm.fleet.diagnosis import *; "
-    check += "await_agent(Home.of_user(), 'board', DeviceSpec(host='127.0.0.1', port=int(sys.argv[1])), 5)"
-    subprocess.run([sys.executable, "-c", check, str(board.wire.port)], env=farm.env, check=True, timeout=120)
+    for _ in ("at once", "after a restart"):
+        context = ssl.create_default_context(cafile=board.credentials / "ca.pem")
+        context.verify_flags = ssl.VERIFY_DEFAULT
+        context.load_cert_chain(*(board.enrolments.keys / COORDINATOR.name / name for name in ("cert.pem", "key.pem")))
+        connection = socket.create_connection(("127.0.0.1", board.wire.port))
+        with context.wrap_socket(connection, server_hostname=identity.name) as served:
+            assert served.getpeercert(binary_form=True) == ssl.PEM_cert_to_DER_cert(renewed.read_text())
+        board.start()
 
 
 def test_doctor_names_the_cause_and_the_mend(farm, fleet):

@@ -94,7 +94,7 @@ class Preparation:
         return prepared
 
     async def _with_reference(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared:
-        farm, timed = self._farm, self._inputs[0]
+        timed = self._inputs[0]
         places = sorted(self._places, key=lambda place: place.device != driver.name)
         if cached := await asyncio.to_thread(self._cached, places, draws):
             return cached
