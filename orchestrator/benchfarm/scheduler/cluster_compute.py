@@ -58,4 +58,6 @@ def _task(step: Callable[..., Any], arguments: tuple[Any, ...], files: dict[str,
         made = [path for path in Path(folder).iterdir() if path.name not in files]
         yield value, [(path.name, max(1, -(-path.stat().st_size // _PIECE_BYTES))) for path in made]
         for path in made:
-            yield from file_chunks(path, _PIECE_BYTES)
+            # Ray sends values into a generator, and `yield from` would pass them on to an iterator that takes none.
+            for piece in file_chunks(path, _PIECE_BYTES):  # noqa: UP028
+                yield piece
