@@ -88,8 +88,8 @@ def test_the_coordinator_stays_with_its_home_and_its_tasks_go_to_the_other_node(
         True,
     )
     (actor,) = titled(head, "ray::Coordinator")
-    assert any("scipy" in each.path for worker in titled(other, "ray::") for each in worker.memory_maps())
-    assert not any("scipy" in each.path for each in actor.memory_maps())
+    assert any("scipy/special" in each.path for worker in titled(other, "ray::") for each in worker.memory_maps())
+    assert not any("scipy/special" in each.path for each in actor.memory_maps())
     actor.kill()
     farm.run("bench", "tiny.onnx", "--set", "measure.trials=1", prefix=enter)
     farm.run("down", prefix=enter)

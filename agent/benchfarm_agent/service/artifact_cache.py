@@ -45,7 +45,7 @@ class ArtifactCache:
         path = self.path(sha256)
         try:
             status = path.stat()
-            if not self.is_verified(sha256):
+            if not self._is_trusted(sha256, status):
                 if file_sha256(path) != sha256:
                     path.unlink()
                     return False
@@ -58,9 +58,8 @@ class ArtifactCache:
 
     def is_verified(self, sha256: str) -> bool:
         """Whether it is known to be whole, without reading it."""
-        signature, at_s = self._verified.get(sha256, (None, -math.inf))
         with suppress(FileNotFoundError):
-            return time.monotonic() - at_s < _TRUST_FOR_S and signature == _signature(self.path(sha256).stat())
+            return self._is_trusted(sha256, self.path(sha256).stat())
         return False
 
     def distrust(self, digests: Iterable[str]) -> None:
@@ -133,6 +132,10 @@ class ArtifactCache:
 
     def used_since(self, unix_s: float) -> set[str]:
         return {path.name for path, status in self._files() if status.st_atime > unix_s - _STAMP_EVERY_S}
+
+    def _is_trusted(self, sha256: str, status: os.stat_result) -> bool:
+        signature, at_s = self._verified.get(sha256, (None, -math.inf))
+        return time.monotonic() - at_s < _TRUST_FOR_S and signature == _signature(status)
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
         files = []

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from benchfarm.analysis import modes, resources, validity
 from benchfarm.analysis.batches import ignored_batch, static_batch
+from benchfarm.analysis.check_request import CheckRequest, Digests
 from benchfarm.analysis.devices import with_hardware
 from benchfarm.analysis.failures import actual_setting, find_error
 from benchfarm.analysis.observations import observed, optional, rounds_named, timed_ms
-from benchfarm.analysis.output_check import Answers, Check, check_outputs, unchecked
+from benchfarm.analysis.output_check import Check
 from benchfarm.analysis.statistics import summarize
 from benchfarm.analysis.validity import Concern
 from benchfarm.spec.job import ReferencePlace, Variant
 from benchfarm.spec.measure import CheckLimits, Measure
 from benchfarm.spec.result import JobError, ReferenceFacts, Result, Validity
 from benchfarm_agent.rpc.agent_pb2 import Census, Report
-from benchfarm_agent.worker.tensors import Tensor
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class Evidence:
     rounds: Mapping[str, Report]
     reference: Report | None = None
     reference_place: ReferencePlace | None = None
-    read_tensors: Callable[[str], list[Tensor]] | None = None
 
     @property
     def trials(self) -> list[Report]:
@@ -38,11 +37,11 @@ class Evidence:
         return counted[0].census if counted else Census()
 
 
-def judge(evidence: Evidence) -> Result:
+def judge(evidence: Evidence, answer: Callable[[CheckRequest], Check]) -> Result:
     result, measure, trials = _identified(evidence), evidence.measure, evidence.trials
     result.error = find_error(evidence.planned, evidence.variant, trials)
     if result.error is None:
-        check = check_job(evidence)
+        check = answer(check_request(evidence))
         result.outputs = check.outputs
         result.reference = _reference_facts(evidence, check)
         if error := ignored_batch(evidence.variant, check.outputs):
@@ -61,33 +60,25 @@ def judge(evidence: Evidence) -> Result:
     return result
 
 
-def check_job(evidence: Evidence) -> Check:
+def check_request(evidence: Evidence) -> CheckRequest:
     """The first trial has succeeded."""
-    measure, first_trial = evidence.measure, evidence.trials[0]
-    answers = _answers(first_trial, evidence)
-    if not (measure.check and evidence.reference and observed([evidence.reference], "first_run")):
-        return unchecked(answers)
+    measure, first_trial, reference = evidence.measure, evidence.trials[0], evidence.reference
     actual = observed([first_trial], "describe")[0].actual
     input_types = [feed.dtype for feed in evidence.variant.feeds if "float" in feed.dtype]
-    return check_outputs(
-        answers,
-        _answers(evidence.reference, evidence),
+    return CheckRequest(
+        Digests.of(first_trial),
+        Digests.of(reference) if measure.check and reference and observed([reference], "first_run") else None,
         str(evidence.planned.inputs_sha256),
-        evidence.census,
-        [actual.precision, *actual.operators_by_precision, *input_types],
+        evidence.census.SerializeToString(),
+        (actual.precision, *sorted(actual.operators_by_precision), *input_types),
         measure.check if isinstance(measure.check, CheckLimits) else CheckLimits(),
     )
 
 
-def _answers(report: Report, evidence: Evidence) -> Answers:
-    assert evidence.read_tensors
-    later = {each.inputs_sha256: evidence.read_tensors(each.outputs_sha256) for each in observed([report], "infer")}
-    return Answers(evidence.read_tensors(observed([report], "first_run")[0].outputs_sha256), later)
-
-
 def _identified(evidence: Evidence) -> Result:
     """The planned result, with what really ran."""
-    result, trials, census = evidence.planned.model_copy(deep=True), evidence.trials, evidence.census
+    result, trials, census = evidence.planned.model_copy(), evidence.trials, evidence.census
+    result.backend, result.model, result.notes = result.backend.model_copy(), result.model.model_copy(), [*result.notes]
     result.device = with_hardware(result.device, trials[0].hardware)
     for start in observed(trials[:1], "start"):
         result.backend.version = start.runtime_version

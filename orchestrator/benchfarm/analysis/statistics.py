@@ -12,9 +12,10 @@ def summarize(trials_ms: Sequence[Samples]) -> Latency:
     samples = np.concatenate(trials_ms)
     median = float(np.median(samples))
     clipped = _clip(samples)
+    values = np.percentile(samples, [int(name[1:]) for name in SAMPLES_FOR_PERCENTILE])
     percentiles = {
-        name: float(np.percentile(samples, int(name[1:]))) if len(samples) >= needed else None
-        for name, needed in SAMPLES_FOR_PERCENTILE.items()
+        name: float(value) if len(samples) >= needed else None
+        for (name, needed), value in zip(SAMPLES_FOR_PERCENTILE.items(), values, strict=True)
     }
     return Latency(
         median=median,

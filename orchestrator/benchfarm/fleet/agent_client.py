@@ -155,7 +155,7 @@ async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache) -> pb.Re
     report = pb.Report.FromString(content)
     try:
         for sha256 in {each.outputs_sha256 for each in report.observations} - {""}:
-            if not (cache.is_verified(sha256) and sha256 in cache):
+            if not cache.is_verified(sha256):
                 await asyncio.to_thread(cache.add, files[f"tensors-{sha256}"], sha256)
     except DigestMismatch:
         raise TornRound("its outputs were damaged on the device's disk") from None

@@ -19,6 +19,7 @@ _SETTINGS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take over SIGTERM.
     "RAY_process_group_cleanup_enabled": "0",  # Keeps Ray's workers in our process group, which dies as one.
     "RAY_memory_monitor_refresh_ms": "0",  # A model that fills the memory must cost its own worker, not the actor.
+    "RAY_worker_niceness": "0",  # Or any other work on this machine would keep all devices waiting.
     # Less to wake up for beside a measurement.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

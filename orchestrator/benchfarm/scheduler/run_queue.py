@@ -13,6 +13,7 @@ from benchfarm.scheduler.execution import Execution
 from benchfarm.scheduler.farm import Farm
 from benchfarm.scheduler.seating import Ticket
 from benchfarm.spec.errors import BadInput, FarmError, MissingFile, Overdue, Taken
+from benchfarm.spec.events import is_waiting
 from benchfarm.spec.job import RunPlan
 
 _log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ _RETURN_WITHIN_S = 30
 _LOSSES_OF_ONE_FILE = 3
 _RETRY_PAUSE_S = 5
 _RETRY_FOR_S = 1800
+_TELL_EVERY_S = 0.1  # Of a large run's many rounds.
 _BACKLOG_EVENTS = 10_000
 
 
@@ -42,10 +44,15 @@ class QueuedRun:
         self.task: asyncio.Task[None]
         self._followers: set[asyncio.Queue[Progress | None]] = set()
         self._is_stopping = False
+        self._told_s = 0.0
 
     def send(self, event: Progress | None) -> None:
         if event and event.activity:
             self.latest = event
+            if not is_waiting(event.activity):
+                if time.monotonic() - self._told_s < _TELL_EVERY_S:
+                    return
+                self._told_s = time.monotonic()
         for follower in self._followers:
             if event is None or follower.qsize() < _BACKLOG_EVENTS:
                 follower.put_nowait(event)

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -94,7 +93,7 @@ class CoordinatorService(CoordinatorServicer):
     async def Execute(self, request: pb.Entry, context: Context) -> None:  # type: ignore[override]
         async with self._gate.admit(context) as caller:
             user = await self._require_run(request.run_id, caller)
-            await self._queue.attach(request, user, partial(self._send, context))
+            await self._queue.attach(request, user, self._sender(context))
 
     async def Detach(self, request: pb.Entry, context: Context) -> Empty:
         async with self._gate.admit(context) as caller:
@@ -104,7 +103,7 @@ class CoordinatorService(CoordinatorServicer):
     async def Watch(self, request: pb.RunId, context: Context) -> None:  # type: ignore[override]
         async with self._gate.admit(context):
             if run := await self._queue.find(request.id):
-                await run.follow(partial(self._send, context))
+                await run.follow(self._sender(context))
             elif problem := self._queue.problems.get(request.id):
                 raise FarmError(problem)
 
@@ -163,9 +162,17 @@ class CoordinatorService(CoordinatorServicer):
         caller.require_own(user, f"run {run_id}")
         return user
 
-    async def _send(self, context: Context, progress: pb.Progress) -> None:
-        self._gate.identify(context)  # A revocation also ends the calls that are under way.
-        await context.write(progress)
+    def _sender(self, context: Context) -> Callable[[pb.Progress], Awaitable[None]]:
+        identified_s = time.monotonic()
+
+        async def send(progress: pb.Progress) -> None:
+            nonlocal identified_s
+            if time.monotonic() - identified_s > 0.5:  # A revocation also ends the calls that are under way.
+                identified_s = time.monotonic()
+                self._gate.identify(context)
+            await context.write(progress)
+
+        return send
 
     async def _book(self, device: str, booking: Booking | None) -> None:
         seating = self._farm.drivers[device].seating

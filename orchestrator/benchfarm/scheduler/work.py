@@ -1,8 +1,10 @@
 """The steps that are heavy enough to disturb a measurement. Each takes a cache first, and may run on another node."""
 
-from dataclasses import replace
+from functools import lru_cache, partial
 
-from benchfarm.analysis.judge import Evidence, check_job, judge
+from benchfarm.analysis.check_request import CheckRequest
+from benchfarm.analysis.judge import Evidence, check_request, judge
+from benchfarm.analysis.output_check import Check
 from benchfarm.datasets.synthetic import store_inputs
 from benchfarm.spec.errors import MissingFile
 from benchfarm.spec.job import Feed
@@ -16,11 +18,11 @@ def make_inputs(cache: ArtifactCache, feeds: list[Feed], seed: int, count: int) 
 
 
 def has_wrong_outputs(cache: ArtifactCache, evidence: Evidence) -> bool:
-    return bool(check_job(_reading(cache, evidence)).faults)
+    return bool(_check(cache, check_request(evidence)).faults)
 
 
 def judge_job(cache: ArtifactCache, evidence: Evidence) -> Result:
-    return judge(_reading(cache, evidence))
+    return judge(evidence, partial(_check, cache))
 
 
 def require(cache: ArtifactCache, digests: set[str]) -> None:
@@ -29,5 +31,6 @@ def require(cache: ArtifactCache, digests: set[str]) -> None:
             raise MissingFile(sha256)
 
 
-def _reading(cache: ArtifactCache, evidence: Evidence) -> Evidence:
-    return replace(evidence, read_tensors=lambda sha256: read_tensors(cache.path(sha256)))
+@lru_cache(1024)  # A job is checked after its first trial and again at its end, and like boards give like outputs.
+def _check(cache: ArtifactCache, request: CheckRequest) -> Check:
+    return request.answer(lambda sha256: read_tensors(cache.path(sha256)))
