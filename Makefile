@@ -16,7 +16,7 @@ test: .venv/installed-dev .venv-board/installed
 
 # As root. The hosts live in namespaces, and their Debian roots are kept in build/roots.
 test-system: .venv/installed-dev
-	tests/apt-install debootstrap iproute2 nftables openssh-client openssh-server python3 qemu-user-static sudo systemd-container
+	tests/apt-install debootstrap iproute2 libfaketime nftables openssh-client openssh-server python3 qemu-user-static sudo systemd-container
 	FARM_TESTS_COMPLETE=1 $(BIN)/pytest tests/system
 
 lint: .venv/installed-dev

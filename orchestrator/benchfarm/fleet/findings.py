@@ -42,7 +42,7 @@ def unanswered(device: str, spec: DeviceSpec, address: str, outcome: Outcome, de
     if spec.is_local:
         return _fault("its agent does not answer", "See coordinator/log in FARM_HOME.")
     reinstall = f"run {_run('install', device)}"
-    logs = "On the device, `journalctl -u benchfarm-agent` has its log"
+    logs = f"On the device, `journalctl -u benchfarm-agent@{spec.port}` has its log (or add --user)"
     cause, mend = {
         "unknown name": (f'the name "{spec.host}" does not resolve', "Check `host` in the inventory, and DNS."),
         "unreachable": (
@@ -52,7 +52,7 @@ def unanswered(device: str, spec: DeviceSpec, address: str, outcome: Outcome, de
         "refused": (f"its host is up, but no agent listens at {address}", f"{logs}. To put it back, {reinstall}."),
         "frozen": (
             f"{address} accepts connections and then says nothing: the agent is frozen, or the device overloaded",
-            "Restart the agent (`systemctl restart benchfarm-agent`), or the device.",
+            f"Restart the agent (`systemctl restart benchfarm-agent@{spec.port}`), or the device.",
         ),
         "not ours": (
             f"what listens at {address} is not an agent of this farm",
