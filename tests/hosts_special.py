@@ -74,14 +74,15 @@ def armhf_host(network):
 class SystemdHost(BaseHost):
     """Debian, booted by systemd-nspawn. Its files outlast a reboot, and nothing else does."""
 
-    def __init__(self, network):
+    def __init__(self, network, mounts=()):
+        """It sees this machine's `mounts` at their own paths."""
         super().__init__(network, "", pam="yes")
         (self.files / "address.service").write_text(_BOOT.format(address=self.address))
         name = f"bf{secrets.token_hex(4)}"
         # Cgroups of its own, since this machine may have no systemd to make them.
         own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-        mounts = {"systemd": own.get("name=systemd"), "unified": own.get("")} if len(own) > 1 else {"": own[""]}
-        self._cgroups = [Path(f"/sys/fs/cgroup/{mount}{path}", name) for mount, path in mounts.items() if path]
+        trees = {"systemd": own.get("name=systemd"), "unified": own.get("")} if len(own) > 1 else {"": own[""]}
+        self._cgroups = [Path(f"/sys/fs/cgroup/{tree}{path}", name) for tree, path in trees.items() if path]
         script = OVERLAY.format(scratch=shlex.quote(str(self.folder / "scratch")), lower=systemd_root())
         script += f"""
             for cgroup in {shlex.join(map(str, self._cgroups))}; do mkdir $cgroup; echo $$ > $cgroup/cgroup.procs; done
@@ -95,7 +96,7 @@ class SystemdHost(BaseHost):
               status=0
               setpriv --pdeathsig TERM systemd-nspawn --quiet --boot --directory=root --machine={name} --register=no \\
                 --keep-unit --network-bridge={network.bridge} --resolv-conf=off --link-journal=no --console=passive \\
-                --kill-signal=SIGKILL || status=$?
+                --kill-signal=SIGKILL {shlex.join(f"--bind-ro={path}" for path in mounts)} || status=$?
             done
         """
         with (self.folder / "console.log").open("w") as console:

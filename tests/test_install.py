@@ -34,4 +34,5 @@ def test_init_and_submit_from_an_installed_copy(farm, source):
 
     assert "3 ok" in output(environment / "bin/farm", "submit", "sweep.yaml")
     assert output(python, "-c", "import benchfarm_agent as a; print(a.__file__)").startswith(str(site_packages))
+    assert len(list(site_packages.glob("benchfarm_agent/setup/*.service"))) == 2
     assert output(environment / "bin/farm-agent", "--version").strip() in output(environment / "bin/farm", "--version")

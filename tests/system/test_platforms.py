@@ -95,9 +95,9 @@ def test_hosts_that_cannot_be_served_are_refused_and_left_untouched(farm, networ
 
 
 def test_the_vendors_packages_stay_visible_and_are_never_shadowed(farm, network, operator):
-    fits, clashes = jetson_like_host(network, "1.26.4"), jetson_like_host(network, "1.26.4")
+    fits, clashes = jetson_like_host(network, "1.26.3"), jetson_like_host(network, "1.26.4")
     # The real one is 300 MB, and what matters here is that it has the CPU build's import name.
-    gpu_build = write_wheel(farm.folder, "onnxruntime-gpu", "1.20", {"onnxruntime/__init__.py": ""}, ["numpy"])
+    gpu_build = write_wheel(farm.folder, "onnxruntime-gpu", "1.20", {"onnxruntime/__init__.py": ""}, ["numpy>1.26.3"])
     operator.inventory(
         fits=operator.device(fits, install=["tensorrt", "onnxruntime", gpu_build]),
         clashes=operator.device(clashes, install=["tensorrt", "onnxruntime", "numpy>=2"]),
@@ -113,6 +113,7 @@ def test_the_vendors_packages_stay_visible_and_are_never_shadowed(farm, network,
         assert all(origin(host, "default", module).startswith(SYSTEM_PACKAGES) for module in ("numpy", "tensorrt"))
         assert origin(host, "default", "grpc").strip() == "0"
     assert origin(clashes, "wheels", "numpy").startswith("/opt/benchfarm")
+    assert "numpy-1." in fits.run("ls /opt/benchfarm/7461/current/runtimes/onnxruntime-gpu")
 
     fits.run(f"echo 'raise ImportError(\"libnvinfer.so.10 is missing\")' > {SYSTEM_PACKAGES}/tensorrt.py")
     before = fits.agent_processes()

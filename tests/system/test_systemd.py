@@ -1,11 +1,16 @@
 """Agents under a real systemd."""
 
+import sys
+from pathlib import Path
+
+import psutil
 import pytest
 
 from hosts import PASSWORD, require_hosts
 from hosts_special import SystemdHost
 from support import ROOT, wait_until
 
+COORDINATOR_UNIT = ROOT / "deploy/benchfarm-coordinator.service"
 pytestmark = pytest.mark.timeout(900)  # The first makes a Debian root.
 
 
@@ -60,11 +65,26 @@ def test_a_user_who_may_not_linger_is_told_and_gets_a_unit_later(operator, host)
     assert len(host.agent_processes()) == 1
 
 
-def test_the_units_in_deploy_are_valid(host):
-    programs = "/opt/benchfarm-coordinator/bin/farm /opt/benchfarm/7461/current/serve"
-    host.run(f"for program in {programs}; do install -D /bin/true $program; done")
-    units = sorted((ROOT / "deploy").rglob("*.service"))
-    assert len(units) == 3
-    for unit in units:
-        host.path(f"/tmp/{unit.name}").write_text(unit.read_text())
-        assert host.run(f"systemd-analyze verify /tmp/{unit.name.replace('@', '@7461')} 2>&1") == ""
+def test_the_coordinators_unit_serves_a_user_after_a_reboot(farm, network):
+    require_hosts("debootstrap", "systemd-nspawn")
+    ours = {sys.prefix, sys.base_prefix, ROOT, Path(psutil.__file__).parent.parent} - {"/usr"}
+    host = SystemdHost(network, mounts=ours)
+    host.path("/etc/systemd/system/benchfarm-coordinator.service").write_text(COORDINATOR_UNIT.read_text())
+    host.run(f"""
+        chmod 755 /root; ln -s {sys.prefix} /opt/benchfarm-coordinator
+        useradd --system --home-dir /var/lib/benchfarm benchfarm
+        mkdir /etc/benchfarm; echo 'devices: {{desk: {{host: local}}}}' > /etc/benchfarm/inventory.yaml
+        systemctl enable --now benchfarm-coordinator
+    """)
+    wait_until(lambda: host.listens(7460), timeout_s=180)
+    owner = "sudo -u benchfarm env FARM_HOME=/var/lib/benchfarm /opt/benchfarm-coordinator/bin/farm"
+    credentials = host.run(f"cd /; {owner} user enroll ada --out /tmp/ada >&2; cat /tmp/ada")
+    stopped = host.run("systemctl stop benchfarm-coordinator; systemctl show -p Result benchfarm-coordinator")
+    assert stopped == "Result=success\n"
+
+    host.reboot()
+
+    wait_until(lambda: host.listens(7460), timeout_s=180)
+    farm.env |= {"FARM_ADDRESS": f"{host.address}:7460", "FARM_CREDENTIALS": str(farm.write(credentials, "ada"))}
+    (result,) = farm.submit({"models": "tiny.onnx"})["results"]
+    assert (result["device"]["name"], result["status"]) == ("desk", "ok")

@@ -1,5 +1,6 @@
 """`farm agent install`, `upgrade` and `uninstall`."""
 
+import logging
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from benchfarm.spec.inventory import Devices
 Verb = Literal["install", "upgrade", "uninstall"]
 Notify = Callable[[str], None]
 _AT_ONCE = 32
+logging.getLogger("benchfarm.fleet").addHandler(logging.NullHandler())  # Its warnings are in the outcomes already.
 
 
 def change_agents(

@@ -55,4 +55,8 @@ def _beside_the_boards_own(house: Wheelhouse, platform: Platform, requirements: 
         part = house.unpack(platform, requirements, platform.packages)
         if not any((part.folder / module).exists() for module in platform.modules):
             return part
+    # A vendor's wheel for a board with numpy 1 is built for numpy 1, and seldom says so.
+    if platform.packages.get("numpy", "").startswith("1."):
+        with suppress(NoWheels):
+            return house.unpack(platform, [*requirements, "numpy<2"], {})
     return house.unpack(platform, requirements, {})

@@ -50,7 +50,7 @@ class Wheelhouse:
                 except FarmError as error:
                     self._made[recipe] = error
         if isinstance(made := self._made[recipe], FarmError):
-            raise type(made)(f"no wheels for {platform}: {made}")
+            raise type(made)(f"cannot get wheels for {platform}: {made}")
         return made
 
     def _make(self, target: list[str], requirements: Sequence[str], kept: Mapping[str, str]) -> Part:
