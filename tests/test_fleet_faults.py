@@ -109,6 +109,34 @@ def test_a_frozen_device_is_quarantined_power_cycled_and_let_back_in(farm, fleet
     assert fleet.state("board") == "idle"
 
 
+def test_a_device_that_hung_while_idle_is_power_cycled_once_it_is_needed(farm, fleet):
+    cycled = farm.folder / "cycled"
+    board = fleet.add("board", wait_s=0, power_cycle=["touch", cycled])
+    fleet.up()
+    board.kill()
+    wait_until(lambda: fleet.state("board") == "away")
+    assert not cycled.exists()
+
+    farm.run("submit", fleet.sweep("onnxruntime"), status=1)
+
+    wait_until(cycled.exists)
+
+
+def test_a_job_that_reboots_the_coordinators_own_machine_is_given_up(farm, fleet):
+    gate, inventory = farm.write("", "gate"), farm.planted_inventory()
+    for boot in range(4):
+        farm.write(f"boot-{boot}", "system/proc/sys/kernel/random/boot_id")
+        farm.run("up", "-i", inventory)
+        if boot == 0:
+            fleet.detach(fleet.sweep(fleet.job("killer", wait_while=gate), fleet.job("innocent")))
+        if boot < 3:
+            wait_until(lambda boot=boot: len(fleet.started()) > boot)
+            farm.run("down")
+
+    assert outcomes(farm.json("watch", status=1)) == [("failed", "device"), ("ok", None)]
+    assert fleet.started() == ["killer"] * 3 + ["innocent"]
+
+
 def test_damaged_cached_files_are_replaced_and_never_measured(farm, fleet):
     board = fleet.add("board")
     fleet.up()

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from benchfarm.scheduler.seating import Claim, Seating, Ticket
+from builders import scale_model
 from support import QUICK, wait_until
 
 
@@ -122,6 +123,22 @@ def test_a_reservation_keeps_others_off_until_it_ends(farm, fleet):
     assert fleet.state("taken") == "idle"
 
 
+def test_a_device_that_waits_for_another_to_compute_its_reference_holds_up_no_third(farm, fleet):
+    # A second build of the runtime makes it unusable, though the plug-in still finds its own.
+    farm.write("Name: onnxruntime-gpu\nVersion: 1\n", "site/onnxruntime_gpu-1.dist-info/METADATA")
+    fleet.add("lacking").spec["env"]["PYTHONPATH"] += f":{farm.folder / 'site'}"
+    fleet.add("taken"), fleet.add("third")
+    fleet.up()
+    gates = {name: fleet.blocked(name, devices=name)[1] for name in ("taken", "third")}
+    scale_model(farm.folder / "new.onnx", 3)
+    run = fleet.detach(fleet.sweep("planted", models="new.onnx", devices=["lacking", "third"]))
+    wait_until(lambda: all(each["queued_jobs"] for each in farm.json("status")["devices"]))
+
+    gates["third"].unlink()
+
+    assert [result["reference"]["device"] for result in farm.json("watch", run)["results"]] == ["third"] * 2
+
+
 def test_runs_that_want_any_one_device_get_different_ones(farm, fleet):
     for name in "abc":
         fleet.add(name, labels="pool")
@@ -164,6 +181,20 @@ def test_an_interrupt_stops_the_round_on_a_remote_device_too(farm, fleet):
     submit.kill()
 
     wait_until(lambda: not farm.processes("bootstrap.py") + farm.processes("raylet"), 30)
+
+
+def test_a_job_starts_over_when_its_devices_settings_change(farm, fleet):
+    board = fleet.add("board")
+    fleet.up()
+    run, gate = fleet.blocked(measure={**QUICK, "trials": 2})
+
+    board.spec["env"]["SETTING"] = "new"
+    fleet.up()
+    gate.unlink()
+
+    assert farm.json("watch", run)["results"][0]["latency_ms"]["trials"] == 2
+    settings = [json.loads(line)["env"].get("SETTING") for line in fleet.journal.read_text().splitlines()]
+    assert settings == [None, "new", "new"]
 
 
 def test_the_inventory_changes_without_a_restart(farm, fleet):

@@ -128,14 +128,18 @@ class DescribeRequest(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     WORKER_ENV_FIELD_NUMBER: builtins.int
+    AFRESH_FIELD_NUMBER: builtins.int
+    afresh: builtins.bool
+    """Start a worker in each environment, even if nothing seems to have changed."""
     @property
     def worker_env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
         worker_env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        afresh: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["worker_env", b"worker_env"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["afresh", b"afresh", "worker_env", b"worker_env"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -701,6 +705,9 @@ class Report(google.protobuf.message.Message):
     OBSERVATIONS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     LOGS_FIELD_NUMBER: builtins.int
+    INVENTORY_STAMP_FIELD_NUMBER: builtins.int
+    inventory_stamp: builtins.str
+    """Set by the coordinator. Differs if the inventory gave the workers other settings."""
     @property
     def hardware(self) -> global___Hardware: ...
     @property
@@ -722,9 +729,10 @@ class Report(google.protobuf.message.Message):
         observations: collections.abc.Iterable[global___Observation] | None = ...,
         failure: global___Failure | None = ...,
         logs: collections.abc.Iterable[builtins.str] | None = ...,
+        inventory_stamp: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "hardware", b"hardware"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "hardware", b"hardware", "logs", b"logs", "observations", b"observations"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "hardware", b"hardware", "inventory_stamp", b"inventory_stamp", "logs", b"logs", "observations", b"observations"]) -> None: ...
 
 global___Report = Report
 

@@ -33,6 +33,7 @@ class ArtifactCache:
         self._folder = folder
         self._verified: dict[str, tuple[tuple[int, ...], float]] = {}
         self._size_bytes: int | None = None
+        self._evict_after_s = -math.inf
         self._trimming = threading.Lock()
 
     def path(self, sha256: str) -> Path:
@@ -61,6 +62,12 @@ class ArtifactCache:
         with suppress(FileNotFoundError):
             return self._is_trusted(sha256, self.path(sha256).stat())
         return False
+
+    def file_bytes(self, sha256: str) -> int:
+        """0 if it is not here."""
+        with suppress(FileNotFoundError):
+            return self.path(sha256).stat().st_size
+        return 0
 
     def distrust(self, digests: Iterable[str]) -> None:
         for sha256 in digests:
@@ -103,9 +110,12 @@ class ArtifactCache:
             if self.limit_bytes < math.inf:
                 over_bytes = self.size_bytes() + size_bytes - self.limit_bytes
                 lacking_bytes = size_bytes + min(disk.total // 20, 1 << 30) - disk.free
-                if max(over_bytes, lacking_bytes) > 0:
+                start_s = time.monotonic()
+                if max(over_bytes, lacking_bytes) > 0 and (start_s > self._evict_after_s or disk.free < size_bytes):
                     # Somewhat more, or a full cache would be searched for every file.
                     self.evict(max(over_bytes, lacking_bytes) + self.size_bytes() // 20, self.in_use())
+                    # Nor may one that cannot shrink spend more than a tenth of its time searching.
+                    self._evict_after_s = start_s + 10 * (time.monotonic() - start_s)
                     disk = shutil.disk_usage(self._folder)
         if disk.free < size_bytes:
             raise OSError(errno.ENOSPC, f"the disk is full: {size_bytes:,} bytes do not fit in {self._folder}")
@@ -121,6 +131,7 @@ class ArtifactCache:
                 is_spare = freed_bytes < wanted_bytes and path.name not in keep
             if is_spare:
                 path.unlink(missing_ok=True)
+                self.distrust([path.name])
                 freed_bytes += status.st_size
         self._size_bytes = sum(status.st_size for _, status in files) - freed_bytes
         return freed_bytes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, ContextManager, Iterator
@@ -31,13 +31,12 @@ class ArtifactService(ArtifactsServicer):
         self._lock = lock
 
     def FindMissing(self, request: Digests, context: grpc.ServicerContext) -> Digests:
-        unread_bytes = 0
         try:
-            for sha256 in request.sha256:
-                with suppress(FileNotFoundError):
-                    unread_bytes += 0 if self._cache.is_verified(sha256) else self._cache.path(sha256).stat().st_size
+            unread = (sha256 for sha256 in request.sha256 if not self._cache.is_verified(sha256))
+            unread_bytes = sum(map(self._cache.file_bytes, unread))
         except DigestMismatch as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            return Digests()  # On an asyncio server, abort returns.
         with self._quietly(unread_bytes):
             return Digests(sha256=[sha256 for sha256 in request.sha256 if sha256 not in self._cache])
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Mapping
 
@@ -24,12 +24,16 @@ class _Probed:
     environment: Environment
     worker_env: dict[str, str]
     modified_ns: dict[str, int | None]  # Of each folder on its path: installing a package changes one.
+    is_stale: bool = False
 
 
 class Environments:
     def __init__(self, others: Mapping[str, str]) -> None:
         self.pythons = {"default": sys.executable, **others}
         self._probed: dict[str, _Probed] = {}
+
+    def forget(self) -> None:
+        self._probed = {name: replace(probed, is_stale=True) for name, probed in self._probed.items()}
 
     def needs_probing(self, worker_env: Mapping[str, str]) -> bool:
         return not all(self._is_current(name, worker_env) for name in self.pythons)
@@ -43,6 +47,7 @@ class Environments:
         probed = self._probed.get(name)
         return (
             probed is not None
+            and not probed.is_stale
             and probed.worker_env == dict(worker_env)
             and all(_modified_ns(folder) == then_ns for folder, then_ns in probed.modified_ns.items())
         )

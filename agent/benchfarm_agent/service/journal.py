@@ -18,8 +18,10 @@ from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.disk import disk_problem
 from benchfarm_agent.service.host_lock import HostLock
 from benchfarm_agent.service.round_runner import RoundRunner, needed_files
+from benchfarm_agent.service.starts import Starts
 
 _log = logging.getLogger(__name__)
+_MAX_REBOOTS = 3
 
 
 class RoundLost(Exception):
@@ -41,6 +43,7 @@ class Journal:
     def __init__(self, state: Path, pythons: Mapping[str, str], cache: ArtifactCache, lock: HostLock) -> None:
         self._finished = state / "rounds"
         self._scratch = state / "scratch"
+        self._starts = Starts(state / "starts")
         self._pythons = pythons
         self._cache = cache
         self._lock = lock
@@ -75,6 +78,7 @@ class Journal:
                 # One that still waits for the host lock has no worker, and will start none.
                 self._changed.wait_for(lambda: active.ended or active.waiting is not False, timeout=30)
             shutil.rmtree(self._folder(round_id), ignore_errors=True)
+            self._starts.forget(round_id)
 
     def stop(self) -> None:
         for round_id in self.running():
@@ -132,7 +136,10 @@ class Journal:
     def _measure(self, active: _Active, lock_descriptor: int, results: Path) -> None:
         self._cache.make_room(0)
         results.mkdir(parents=True)
-        report = active.runner.run(lock_descriptor, results)
+        if self._starts.count_reboots(active.id) >= _MAX_REBOOTS:
+            raise RoundLost(f"the device went down {_MAX_REBOOTS} times while it ran this")
+        with self._starts.noted(active.id):
+            report = active.runner.run(lock_descriptor, results)
         if active.runner.cancelled.is_set():
             return
         if report.HasField("failure"):

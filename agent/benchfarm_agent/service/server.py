@@ -64,6 +64,8 @@ class AgentService(AgentServicer):
         )
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.Capabilities:
+        if request.afresh:
+            self._environments.forget()
         probing = self._environments.needs_probing(request.worker_env)
         with self._lock.hold(exclusive=False) if probing else nullcontext():
             return self._environments.describe(request.worker_env)

@@ -24,7 +24,7 @@ def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> J
         message = f"the runtime changed between trials: {' and '.join(sorted(versions))}"
         return JobError(kind="device", phase="start", message=message)
     if len({_identity(trial.hardware) for trial in trials}) > 1:
-        message = "the device's hardware, system or agent changed between trials"
+        message = "the device's hardware, system, governor or agent changed between trials"
         return JobError(kind="device", phase="start", message=message)
     strays = {cpu for each in observed(trials, "execute") for cpu in each.cpus} - set(planned.backend.cpus or ())
     if strays:
@@ -34,7 +34,8 @@ def find_error(planned: Result, variant: Variant, trials: Sequence[Report]) -> J
 
 
 def _identity(hardware: Hardware) -> tuple[object, ...]:
-    return hardware.cpu, hardware.cores, hardware.kernel, hardware.gpu_driver, hardware.agent_version, *hardware.gpus
+    system = (hardware.kernel, hardware.governor, hardware.gpu_driver, hardware.agent_version)
+    return hardware.cpu, hardware.cores, *hardware.gpus, *system
 
 
 def actual_setting(trials: Sequence[Report]) -> Setting:

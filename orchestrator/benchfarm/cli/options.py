@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from benchfarm.spec.errors import BadInput
+from benchfarm.spec.events import MAX_PRIORITY
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -38,7 +39,9 @@ SetOption = Annotated[Texts, typer.Option("--set", metavar="KEY=VALUE", help="Ch
 OnlyOption = Annotated[Texts, typer.Option(metavar="EXPR", help="Only these jobs: 'model.name == yolo*'.")]
 TagOption = Annotated[Texts, typer.Option(metavar="K=V", help="Find the run later as tag:K=V. May repeat.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="List the jobs, and why any cannot run.")]
-PriorityOption = Annotated[int, typer.Option(min=-1000, max=1000, metavar="N", help="Higher goes first.")]
+PriorityOption = Annotated[
+    int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, metavar="N", help="Higher goes first.")
+]
 MaxWaitOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="Give up a device after waiting this long for it: 90s, 15m, 2h.")
 ]

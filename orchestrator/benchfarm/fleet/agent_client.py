@@ -2,22 +2,21 @@
 
 import asyncio
 import hashlib
-import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from google.protobuf.empty_pb2 import Empty
 
+from benchfarm.fleet.quiet import quietly
 from benchfarm.spec.errors import MissingFile
 from benchfarm_agent.rpc import agent_pb2 as pb
 from benchfarm_agent.rpc import agent_pb2_grpc, artifacts_pb2_grpc
 from benchfarm_agent.rpc.artifacts_pb2 import Chunk
 from benchfarm_agent.rpc.transport import Credentials, channel_options
 from benchfarm_agent.service.artifact_cache import ArtifactCache, DigestMismatch
-from benchfarm_agent.service.artifact_service import LIGHT_BYTES, upload_chunks
+from benchfarm_agent.service.artifact_service import upload_chunks
 from benchfarm_agent.service.host_lock import HostLock
 
 if TYPE_CHECKING:
@@ -68,10 +67,15 @@ class AgentClient:
         return await self._while_open(lambda: self.calls.FreeCache(Empty(), timeout=10 * _ANSWER_WITHIN_S))
 
     async def run(
-        self, request: pb.RoundRequest, cache: ArtifactCache, lock: HostLock | None, on_waiting: Callable[[bool], None]
+        self,
+        request: pb.RoundRequest,
+        cache: ArtifactCache,
+        lock: HostLock,
+        shares_lock: bool,
+        on_waiting: Callable[[bool], None],
     ) -> pb.Report:
         """Send the files that the agent lacks, and put the round's outputs in the cache."""
-        return await self._while_open(lambda: self._run(request, cache, lock, on_waiting))
+        return await self._while_open(lambda: self._run(request, cache, lock, shares_lock, on_waiting))
 
     async def _while_open(self, call: Callable[[], Awaitable[T]]) -> T:
         """gRPC reports a closed or broken channel as a cancelled task. Only the caller's own cancellation may pass."""
@@ -90,7 +94,12 @@ class AgentClient:
             task.cancel()
 
     async def _run(
-        self, request: pb.RoundRequest, cache: ArtifactCache, lock: HostLock | None, on_waiting: Callable[[bool], None]
+        self,
+        request: pb.RoundRequest,
+        cache: ArtifactCache,
+        lock: HostLock,
+        shares_lock: bool,
+        on_waiting: Callable[[bool], None],
     ) -> pb.Report:
         for _ in range(_UPLOADS_PER_ROUND):
             files: dict[str, list[bytes]] = defaultdict(list)
@@ -103,51 +112,36 @@ class AgentClient:
                 else:
                     on_waiting(event.waiting)
             if not missing:
-                return await _collect(files, cache)
+                return await _collect(files, cache, lock)
             for sha256 in missing:
-                await self.upload(sha256, cache, lock)
+                await self.upload(sha256, cache, None if shares_lock else lock)
         raise TornRound("its files are damaged as soon as they are stored")
 
     async def upload(self, sha256: str, cache: ArtifactCache, lock: HostLock | None) -> None:
-        """`lock` is this machine's. If the agent shares it, it is None: holding it at both ends could deadlock."""
-        if not await asyncio.to_thread(cache.__contains__, sha256):
-            raise MissingFile(sha256)
-        path = cache.path(sha256)
-        chunks, is_heavy = upload_chunks(sha256, path), path.stat().st_size > LIGHT_BYTES
+        """An agent that shares our lock holds it itself, and is given none: holding it at both ends could deadlock."""
+        chunks = upload_chunks(sha256, cache.path(sha256))
 
         async def read() -> AsyncIterator[Chunk]:
             while batch := await asyncio.to_thread(lambda: list(islice(chunks, _CHUNKS_PER_READ))):
                 for chunk in batch:
                     yield chunk
 
-        try:
-            async with _shared(lock) if lock and is_heavy else nullcontext():
+        async def require() -> None:
+            if not await asyncio.to_thread(cache.__contains__, sha256):
+                raise MissingFile(sha256)
+
+        async with quietly(lock, cache.file_bytes(sha256)):
+            await require()
+            try:
                 await self._artifacts.Upload(read())
-        except RpcError as error:
-            cache.distrust([sha256])
-            if error.code() == grpc.StatusCode.DATA_LOSS and not await asyncio.to_thread(cache.__contains__, sha256):
-                raise MissingFile(sha256) from None
-            raise
+            except RpcError as error:
+                if error.code() == grpc.StatusCode.DATA_LOSS:
+                    cache.distrust([sha256])
+                    await require()
+                raise
 
 
-@asynccontextmanager
-async def _shared(lock: HostLock) -> AsyncIterator[None]:
-    loop, held, done = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
-
-    def hold() -> None:
-        with lock.hold(exclusive=False):
-            loop.call_soon_threadsafe(held.set)
-            done.wait()
-
-    threading.Thread(target=hold, daemon=True).start()
-    try:
-        await held.wait()
-        yield
-    finally:
-        done.set()
-
-
-async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache) -> pb.Report:
+async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache, lock: HostLock) -> pb.Report:
     name = next((name for name in files if name.startswith("report-")), "")
     content = b"".join(files[name])
     if name != f"report-{hashlib.sha256(content).hexdigest()}":
@@ -156,7 +150,9 @@ async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache) -> pb.Re
     try:
         for sha256 in {each.outputs_sha256 for each in report.observations} - {""}:
             if not cache.is_verified(sha256):
-                await asyncio.to_thread(cache.add, files[f"tensors-{sha256}"], sha256)
+                parts = files[f"tensors-{sha256}"]
+                async with quietly(lock, size_bytes := sum(map(len, parts))):
+                    await asyncio.to_thread(cache.add, parts, sha256, size_bytes)
     except DigestMismatch:
         raise TornRound("its outputs were damaged on the device's disk") from None
     return report

@@ -4,9 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -26,6 +24,7 @@ _log = logging.getLogger(__name__)
 _GREET_WITHIN_S = 15
 _ANSWERS_AT_ONCE_S = 1.5
 _KNOCK_EVERY_S = 20
+_LONGEST_PAUSE_S = 10
 _CHECK_EVERY_S = 6 * 3600
 
 
@@ -60,6 +59,7 @@ class AgentLink:
         self._doubts = 0
         self._checks = 0
         self._has_answered = False
+        self._probes_afresh = False
         self._poked = asyncio.Event()
         self._next_check = asyncio.Event()
         self._check_done = asyncio.Event()
@@ -91,24 +91,22 @@ class AgentLink:
 
     def patience_s(self) -> float:
         """How much longer its jobs wait for it."""
-        if self.is_unchecked or self._has_answered:
+        if self.is_unchecked or self._has_answered or self._may_revive():
             return math.inf
         return 0 if self._needs_mending else self._down_since_s + self.spec.wait_s - time.monotonic()
 
     async def checked(self, within_s: float | None = None) -> None:
         """Wait for the end of the check that is under way, or else of the next."""
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._check_done.wait(), within_s)
+        await _first_of(self._check_done.wait(), within_s=within_s)
 
-    async def refresh(self, thorough: bool = False) -> None:
+    async def refresh(self, thorough: bool = False, afresh: bool = False) -> None:
         """Check it now. Unless thorough, do not wait for a device that stays silent."""
         if self.is_unchecked:
             await self.checked()
             return
-        done = self._next_check
+        done, self._probes_afresh = self._next_check, self._probes_afresh or afresh
         self.poke()
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(done.wait(), None if thorough else _ANSWERS_AT_ONCE_S)
+        await _first_of(done.wait(), within_s=None if thorough else _ANSWERS_AT_ONCE_S)
         if self._has_answered:
             await done.wait()
 
@@ -188,28 +186,28 @@ class AgentLink:
             await agent.calls.Renew(pb.Certificate(pem=renewed), timeout=_GREET_WITHIN_S)
             _log.info('renewed the certificate of "%s"', self.name)
         # No deadline: it may wait for another farm's measurement, and the agent bounds each probe.
-        self.capabilities = await agent.calls.Describe(pb.DescribeRequest(worker_env=self.spec.env))
+        afresh, self._probes_afresh = self._probes_afresh or self.is_quarantined, False
+        self.capabilities = await agent.calls.Describe(pb.DescribeRequest(worker_env=self.spec.env, afresh=afresh))
         if self.is_quarantined and all(each.problem for each in self.capabilities.environments):
             raise _Trouble(next(findings.on_capabilities(self.name, self.spec, self.capabilities)))
 
     async def _pause(self) -> None:
-        waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(self._poked.wait())]
-        down_for_s = time.monotonic() - self._down_since_s
         if self.trouble is None and self.agent:
-            waits.append(asyncio.ensure_future(self.agent.disconnection()))
-        elif self._is_lost(down_for_s) and self.power.is_due() and await self._switch_power():
-            self.is_quarantined = True
-        pause_s = min(max(down_for_s / 10, 0.1), 10) if self.trouble and self._address else _CHECK_EVERY_S
-        try:
-            await asyncio.wait(waits, timeout=pause_s, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
+            await _first_of(self._poked.wait(), self.agent.disconnection(), within_s=_CHECK_EVERY_S)
+            return
+        down_for_s = time.monotonic() - self._down_since_s
+        if self._may_revive():
+            if down_for_s > self.spec.wait_s:  # It hung while nobody needed it, and now gets the time to boot.
+                self._down_since_s, down_for_s = time.monotonic(), 0
+            self.is_quarantined = await self._switch_power()
+        pause_s = min(max(down_for_s / 10, 0.1), _LONGEST_PAUSE_S) if self._address else _CHECK_EVERY_S
+        await _first_of(self._poked.wait(), within_s=pause_s)
 
-    def _is_lost(self, down_for_s: float) -> bool:
+    def _may_revive(self) -> bool:
         """It used to work, and has been silent for longer than a reboot takes."""
-        is_silent = self.agent is not None and not self.agent.is_connected
-        return is_silent and self.capabilities is not None and down_for_s > self.spec.wait_s / 3
+        is_silent = self.agent is not None and not self.agent.is_connected and self.capabilities is not None
+        is_lost = is_silent and time.monotonic() - self._down_since_s > self.spec.wait_s / 3
+        return bool(self.spec.power_cycle) and is_lost and self.power.is_due() and self.may_switch_power()
 
     async def _switch_power(self) -> bool:
         if not (self.spec.power_cycle and self.may_switch_power()):
@@ -226,3 +224,13 @@ class AgentLink:
 
     def _identity(self) -> Identity | None:
         return LOCAL_AGENT if self.spec.is_local else self._enrolments.find("agent", self.name)
+
+
+async def _first_of(*waits: Awaitable[object], within_s: float | None) -> None:
+    # Not wait_for, which before Python 3.12 can swallow a cancellation.
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, timeout=within_s, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()

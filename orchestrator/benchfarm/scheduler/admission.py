@@ -25,7 +25,7 @@ def read_plan(content: bytes) -> RunPlan:
     ):
         raise BadInput("the plan has too many jobs, or one without a model or device")
     for variant in plan.variants:
-        if sum(feed.size_bytes() for feed in variant.feeds) > MAX_INPUT_BYTES:
+        if sum(abs(feed.size_bytes()) for feed in variant.feeds) > MAX_INPUT_BYTES:
             raise BadInput(f"the inputs of {variant.model.name} are over the limit")
         for name in variant.files:
             if name.startswith("/") or ".." in PurePosixPath(name).parts:

@@ -9,11 +9,12 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 from pydantic_core import to_json
 
-from benchfarm.home import Home
+from benchfarm.fleet.quiet import quietly
 from benchfarm.rpc import coordinator_pb2 as pb
 from benchfarm.rpc.coordinator_pb2_grpc import ArchiveServicer
 from benchfarm.scheduler.archive import StoreArchive
 from benchfarm.scheduler.callers import Context, Gate, Refused
+from benchfarm.scheduler.farm import Farm
 from benchfarm.spec.errors import BadInput
 from benchfarm.store.database import Store
 from benchfarm_agent.rpc.agent_pb2 import Round
@@ -28,8 +29,8 @@ Parts = AsyncIterator[pb.Part]
 
 
 class ArchiveService(ArchiveServicer):
-    def __init__(self, home: Home, gate: Gate) -> None:
-        self._home = home
+    def __init__(self, farm: Farm, gate: Gate) -> None:
+        self._farm = farm
         self._gate = gate
 
     async def ListRuns(self, request: pb.Limit, context: Context) -> Parts:
@@ -60,16 +61,18 @@ class ArchiveService(ArchiveServicer):
     async def GetRepro(self, request: pb.Reference, context: Context) -> Round:
         return await self._read(context, lambda archive: archive.repro(request.text))
 
-    async def Download(self, request: Digests, context: Context) -> Parts:
-        for data in file_chunks(await self._read(context, lambda archive: archive.file("".join(request.sha256[:1])))):
-            yield pb.Part(data=data)
+    async def Download(self, request: Digests, context: Context) -> None:  # type: ignore[override]
+        sha256 = "".join(request.sha256[:1])
+        async with quietly(self._farm.lock, await self._read(context, lambda _: self._farm.cache.file_bytes(sha256))):
+            for data in file_chunks(await self._read(context, lambda archive: archive.file(sha256))):
+                await context.write(pb.Part(data=data))
 
     async def _read(self, context: Context, read: Callable[[StoreArchive], T]) -> T:
         async with self._gate.admit(context) as caller:
 
             def with_own_connection() -> T:  # A long read must not hold up the writes.
-                with closing(Store(self._home.database)) as store:
-                    return read(StoreArchive(store, self._home.artifacts, caller.user))
+                with closing(Store(self._farm.settings.home.database)) as store:
+                    return read(StoreArchive(store, self._farm.cache, caller.user))
 
             try:
                 return await asyncio.to_thread(with_own_connection)

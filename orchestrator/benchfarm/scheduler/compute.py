@@ -38,11 +38,20 @@ class Compute:
     async def _locked(self, call: Callable[[], T], tell: Tell) -> T:
         loop = asyncio.get_running_loop()
 
+        has_waited = False
+
+        def say(activity: str) -> None:
+            loop.call_soon_threadsafe(lambda: None if future.done() else tell(activity))
+
         def on_wait() -> None:
-            loop.call_soon_threadsafe(lambda: None if future.done() else tell(WAITING_FOR_HOST))
+            nonlocal has_waited
+            has_waited = True
+            say(WAITING_FOR_HOST)
 
         def locked() -> T:
             with self._lock.hold(exclusive=False, on_wait=on_wait):
+                if has_waited:
+                    say("")
                 return call()
 
         future = loop.run_in_executor(self._threads, locked)

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 
 import grpc
 
 from benchfarm.fleet.agent_client import ChannelClosed, RpcError, TornRound
 from benchfarm.fleet.findings import in_words
 from benchfarm.fleet.link import AgentLink
-from benchfarm.scheduler.seating import Claim, Seating
+from benchfarm.scheduler.seating import Claim, Seating, Tries
 from benchfarm_agent.rpc.agent_pb2 import Report, Round, RoundRequest
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.host_lock import HostLock
@@ -30,13 +29,6 @@ class DeviceAway(Exception):
     """Raised in place of waiting, where another device could do the work."""
 
 
-@dataclass
-class _Tries:
-    instance: str | None = None  # The agent process that last had the round.
-    faults: int = 0
-    breaks: int = 0
-
-
 class DeviceDriver:
     def __init__(self, link: AgentLink, cache: ArtifactCache, lock: HostLock) -> None:
         self.name = link.name
@@ -46,7 +38,8 @@ class DeviceDriver:
         self._cache = cache
         self._lock = lock
         self._lock_identity = lock.identity()
-        self._tries: dict[str, _Tries] = {}
+        self._under_way: set[str] = set()
+        self._kept: set[str] = set()  # Rounds of runs that a fault has stopped.
         self._spent: set[str] = set()  # Rounds that the agent may forget.
         self._faults_in_a_row = 0
         self._suspects: set[str] = set()
@@ -63,8 +56,6 @@ class DeviceDriver:
             yield
         finally:
             self.seating.leave(claim)
-            if not self.seating.claims:
-                self._tries.clear()  # Of references that another device has computed instead.
             await asyncio.shield(self.forget([]))
 
     @asynccontextmanager
@@ -79,12 +70,14 @@ class DeviceDriver:
         seating.holds += 1
         try:
             await seating.until(is_quiet)
+            seating.is_sealed = True
             yield
         finally:
             try:
                 await self.link.refresh(thorough=True)  # Or its jobs would be failed for what has just been mended.
             finally:
                 seating.holds -= 1
+                seating.is_sealed = seating.is_sealed and seating.holds > 0
                 seating.settle()
 
     async def ready(self, claim: Claim) -> None:
@@ -99,6 +92,7 @@ class DeviceDriver:
             claim.tell(f"waiting for {self.name}, for {link.spec.wait_s:g} s at most: {link.trouble.cause}")
             await link.checked(min(max(link.patience_s(), 0.5), 10))
             await self.seating.turn(claim)
+        claim.tell("")
 
     async def run(
         self,
@@ -109,7 +103,10 @@ class DeviceDriver:
         waits: bool = True,
     ) -> Report:
         """The agent keeps the round until `commit` has stored it. Its id makes every retry safe."""
-        tries, report = self._tries.setdefault(round_.id, _Tries()), None
+        ticket, key, report = claim.ticket, (self.name, round_.id), None
+        tries = ticket.tries.setdefault(key, Tries())
+        self._under_way.add(round_.id)
+        self._kept.discard(round_.id)
         try:
             while report is None:
                 if self.link.trouble and not waits:
@@ -117,45 +114,53 @@ class DeviceDriver:
                 await self.ready(claim)
                 report = await self._try(claim, round_, activity, tries)
             await commit(report)
-        except DeviceAway:
-            raise
         except BaseException as error:
-            del self._tries[round_.id]
-            is_stopped = isinstance(error, asyncio.CancelledError) and not claim.ticket.keeps_rounds
-            if is_stopped or isinstance(error, DeviceFault):
-                self._spent.add(round_.id)
+            is_stopped = isinstance(error, asyncio.CancelledError) and not ticket.keeps_rounds
+            if tries.was_sent and not isinstance(error, DeviceAway):
+                (self._spent if is_stopped or isinstance(error, DeviceFault) else self._kept).add(round_.id)
             raise
-        del self._tries[round_.id]
+        finally:
+            self._under_way.discard(round_.id)
+        del ticket.tries[key]
         self._spent.add(round_.id)
         self._note_health(round_, report)
         return report
 
     async def forget(self, round_ids: list[str]) -> None:
         """An agent that cannot be told now is told with the next round, or when it is back."""
-        self._spent.update(each for each in round_ids if each not in self._tries)
+        self._spent.update(each for each in round_ids if each not in self._under_way)
         spent = set(self._spent)
         if spent and self.link.agent and self.link.agent.is_connected:
             with suppress(RpcError, ChannelClosed):
                 await self.link.agent.forget(spent)
                 self._spent -= spent
 
-    async def _try(self, claim: Claim, round_: Round, activity: str, tries: _Tries) -> Report | None:
+    async def abandon(self, run_id: str) -> None:
+        """Stop what a fault has left running of a run that will not be resumed."""
+        kept = [each for each in self._kept if each.startswith(run_id)]
+        self._kept.difference_update(kept)
+        if kept:
+            await self.forget(kept)
+
+    async def _try(self, claim: Claim, round_: Round, activity: str, tries: Tries) -> Report | None:
         link = self.link
         if tries.instance not in (None, link.greeting.instance) and round_.id not in link.greeting.finished_rounds:
             self._count_fault(tries, "the agent or the whole device went down")
             return None
+        if link.spec.is_local and self.name not in claim.ticket.local_devices:
+            raise DeviceFault(f'"{self.name}" has become the coordinator\'s own machine; submit the sweep again')
         agent = link.agent
         assert agent
         tries.instance, self.activity = link.greeting.instance, activity
         waiting_text = f"waiting for another benchmark on the machine of {self.name}"
-        request, lock = RoundRequest(round=round_, forget=self._spent), None if self.shares_our_machine else self._lock
+        request, tries.was_sent = RoundRequest(round=round_, forget=self._spent), True
 
         def on_waiting(waiting: bool) -> None:
             self._spent.difference_update(request.forget)
             claim.tell(waiting_text if waiting else activity)
 
         try:
-            return await agent.run(request, self._cache, lock, on_waiting)
+            return await agent.run(request, self._cache, self._lock, self.shares_our_machine, on_waiting)
         except TornRound as error:
             with suppress(RpcError, ChannelClosed):
                 await agent.forget([round_.id])
@@ -173,7 +178,7 @@ class DeviceDriver:
                 self._count_fault(tries, str(error.details()), error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED)
         return None
 
-    def _count_fault(self, tries: _Tries, reason: str, is_the_devices: bool = True) -> None:
+    def _count_fault(self, tries: Tries, reason: str, is_the_devices: bool = True) -> None:
         tries.instance = None
         tries.faults += 1
         self._faults_in_a_row += is_the_devices

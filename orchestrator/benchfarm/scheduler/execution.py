@@ -43,6 +43,8 @@ class Execution:
         store, queues = self._farm.store, defaultdict(list)
         self._attempts = await asyncio.to_thread(store.pending, self._plan.id)
         self._begun = await asyncio.to_thread(store.begun, self._plan.id)
+        inventory = await asyncio.to_thread(store.inventory, self._plan.id)
+        self._ticket.local_devices = {name for name, spec in inventory.items() if spec.is_local}
         self.finished_jobs = self.total_jobs - len(self._attempts)
         for position in self._attempts:
             queues[self._plan.jobs[position].device].append(position)
@@ -151,7 +153,7 @@ class Execution:
         self._report(outcome=Outcome(key=result.key, status=result.status, median_ms=median_ms, error_kind=error_kind))
 
     def _with_patience(self) -> Callable[[str], None]:
-        """How the current task tells what it does. The task ends if it says for too long that it is waiting."""
+        """How the current task tells what it does, or "" for nothing. It ends if it is waiting for too long."""
         task, timer, latest = asyncio.current_task(), None, ""
 
         def give_up() -> None:
@@ -166,14 +168,15 @@ class Execution:
                 timer = None
             elif is_waiting(activity) and not timer and self._entry.HasField("max_wait_s"):
                 timer = asyncio.get_running_loop().call_later(self._entry.max_wait_s, give_up)
-            if activity not in ("", latest):
+            if activity != latest:
                 self.tell(activity)
             latest = activity
 
         return tell
 
     def tell(self, activity: str) -> None:
-        self._report(activity=activity)
+        if activity:
+            self._report(activity=activity)
 
     def _report(self, **event: Any) -> None:
         self._send(Progress(finished_jobs=self.finished_jobs, total_jobs=self.total_jobs, **event))

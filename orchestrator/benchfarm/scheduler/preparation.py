@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from benchfarm.analysis.observations import observed, output_files
@@ -43,39 +44,70 @@ class Preparation:
         self._variant = variant
         self._places = plan.references.get(str(variant.model.format), [])
         self._inputs: list[str] = []
-        self._failed: dict[str, Prepared] = {}
+        self._own: dict[str, Prepared] = {}  # By device, where the reference has failed.
+        self._is_shared: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._under_way: asyncio.Future[None] | None = None
 
     async def get(self, driver: DeviceDriver, claim: Claim) -> Prepared:
         """The claim has the device before and after."""
-        while not (prepared := self.shared or self._failed.get(driver.name)):
+        while not (prepared := self.shared or self._own.get(driver.name)):
             await driver.ready(claim)
             if under_way := self._under_way:
                 if not (await asyncio.wait([under_way], timeout=_KEEP_DEVICE_S))[0]:
                     driver.seating.step_aside(claim)
                     await asyncio.shield(under_way)
-                    await driver.seating.turn(claim)
             elif not self.shared:
-                await self._attempt(driver, claim)
+                with suppress(DeviceAway):
+                    if not await self._attempt(driver, claim):
+                        driver.seating.step_aside(claim)
+                        await self._borrow_for(driver.name, claim)
+            if driver.seating.holder is not claim:
+                await driver.seating.turn(claim)
         return prepared
 
-    async def _attempt(self, driver: DeviceDriver, claim: Claim) -> None:
+    async def _attempt(self, driver: DeviceDriver, claim: Claim) -> bool:
+        """False if the reference has to be computed, and this device lacks its runtime."""
         under_way = self._under_way = asyncio.get_running_loop().create_future()
         try:
             prepared = await self._prepare(driver, claim)
-            if prepared.reference and prepared.reference.HasField("failure") and len(self._failed) + 1 < _DEVICES_TRIED:
-                self._failed[driver.name] = prepared
-            else:
-                self.shared = prepared
-        except DeviceAway:
-            pass
         finally:
             self._under_way = None
             under_way.set_result(None)
-        if driver.seating.holder is not claim:
-            await driver.seating.turn(claim)
+        has_failed = prepared and prepared.reference and prepared.reference.HasField("failure")
+        if prepared and has_failed and len(self._own) + 1 < _DEVICES_TRIED:
+            self._own[driver.name] = prepared
+        elif prepared:
+            self.shared = prepared
+            self._is_shared.set_result(None)
+        return prepared is not None
 
-    async def _prepare(self, driver: DeviceDriver, claim: Claim) -> Prepared:
+    async def _borrow_for(self, device: str, claim: Claim) -> None:
+        """If no other device is free, it waits for one: outputs are not left unchecked for a passing fault."""
+
+        def unfitness(place: ReferencePlace) -> tuple[bool, ...]:
+            link, seating = self._farm.driver(place.device).link, self._farm.driver(place.device).seating
+            is_away, is_open = link.trouble is not None, seating.is_open(claim.ticket.user)
+            return is_away and link.patience_s() <= 0, not is_open, is_away, seating.holder is not None
+
+        async def borrow(place: ReferencePlace) -> None:
+            other, errand = self._farm.driver(place.device), Claim(claim.ticket, claim.tell, is_midway=True)
+            async with other.claimed(errand):
+                await other.seating.turn(errand)
+                try:
+                    self._own[device] = await self.get(other, errand)
+                except DeviceFault as fault:
+                    self._own[device] = Prepared(self._inputs[0], _failure(str(fault)), place)
+
+        task = asyncio.create_task(borrow(min(self._places, key=unfitness)))
+        try:
+            await asyncio.wait([task, self._is_shared], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def _prepare(self, driver: DeviceDriver, claim: Claim) -> Prepared | None:
         measure, feeds = self._plan.measure, self._variant.feeds
         if not self._inputs:
             count = 1 + (CHECK_DRAWS if measure.check and self._places else 0)
@@ -89,37 +121,18 @@ class Preparation:
         # The timed inputs come again at the end, which shows state and randomness.
         draws = [*(draw for draw in dict.fromkeys(others) if draw != timed), timed] if others else []
         prepared = await self._with_reference(draws, driver, claim)
-        if prepared.reference and prepared.reference.failure.phase == "infer" and len(draws) > 1:
+        if prepared and prepared.reference and prepared.reference.failure.phase == "infer" and len(draws) > 1:
             return await self._with_reference([timed], driver, claim)  # The model does not take such values.
         return prepared
 
-    async def _with_reference(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared:
+    async def _with_reference(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared | None:
         timed = self._inputs[0]
         places = sorted(self._places, key=lambda place: place.device != driver.name)
         if cached := await asyncio.to_thread(self._cached, places, draws):
             return cached
         if places[0].device == driver.name:
             return Prepared(timed, await self._compute(places[0], draws, driver, claim), places[0])
-        return await self._on_another_device(draws, driver, claim)
-
-    async def _on_another_device(self, draws: list[str], driver: DeviceDriver, claim: Claim) -> Prepared:
-        """If none is free, it waits for one, since outputs are not left unchecked for a passing fault."""
-
-        def unfitness(place: ReferencePlace) -> tuple[bool, ...]:
-            other = self._farm.driver(place.device)
-            is_away = other.link.trouble is not None
-            return is_away and other.link.patience_s() <= 0, not other.seating.is_open(claim.ticket.user), is_away
-
-        place, errand = min(self._places, key=unfitness), Claim(claim.ticket, claim.tell, is_midway=True)
-        other = self._farm.driver(place.device)
-        driver.seating.step_aside(claim)
-        async with other.claimed(errand):
-            await other.seating.turn(errand)
-            try:
-                await other.ready(errand)
-            except DeviceFault as fault:
-                return Prepared(self._inputs[0], _failure(str(fault)), place)
-            return Prepared(self._inputs[0], await self._compute(place, draws, other, errand), place)
+        return None
 
     def _cached(self, places: list[ReferencePlace], draws: list[str]) -> Prepared | None:
         for key, place in {self._key(place, draws): place for place in places}.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -13,7 +14,7 @@ from benchfarm.scheduler.execution import Execution
 from benchfarm.scheduler.farm import Farm
 from benchfarm.scheduler.seating import Ticket
 from benchfarm.spec.errors import BadInput, FarmError, MissingFile, Overdue, Taken
-from benchfarm.spec.events import is_waiting
+from benchfarm.spec.events import MAX_PRIORITY, is_waiting
 from benchfarm.spec.job import RunPlan
 
 _log = logging.getLogger(__name__)
@@ -128,9 +129,12 @@ class RunQueue:
 
     async def cancel(self, run_id: str) -> None:
         # First, so that its followers hear of the end only once the store has it.
-        await self._farm.write(self._farm.store.cancel, run_id)
-        if run := self.runs.get(run_id):
-            await run.stop()
+        try:
+            await self._farm.write(self._farm.store.cancel, run_id)
+        finally:
+            if run := self.runs.get(run_id):
+                await run.stop()
+            await asyncio.gather(*(driver.abandon(run_id) for driver in self._farm.drivers.values()))
         self.problems.pop(run_id, None)
 
     async def require_absent(self, run_id: str) -> None:
@@ -144,6 +148,8 @@ class RunQueue:
             await asyncio.wait(tasks)
 
     async def _enter(self, entry: Entry, user: str, is_detached: bool) -> QueuedRun:
+        if abs(entry.priority) > MAX_PRIORITY or not 0 <= entry.max_wait_s < math.inf:
+            raise BadInput("the priority or the longest wait is out of range")
         run = self.runs.get(entry.run_id)
         # The same call again, after a lost connection or a restart.
         if run and (run.is_detached if is_detached else run.owners and run.entry.client == entry.client):
@@ -157,6 +163,7 @@ class RunQueue:
 
         def on_done(_: asyncio.Task[None]) -> None:
             del self.runs[entry.run_id]
+            run.execution = None  # It holds the plan, in a cycle.
             if run.error:
                 self.problems[entry.run_id] = str(run.error)
             if not run.admitted.done():
@@ -190,7 +197,7 @@ class RunQueue:
             execution = run.execution = Execution(farm, plan, run.entry, run.ticket, run.send)
             queues = await execution.load()
             if not run.admitted.done():
-                if is_new and queues:
+                if is_new and queues and farm.inventory.keys().isdisjoint(queues):
                     farm.named(list(queues))
                 if is_new and run.is_detached:
                     await farm.write(farm.store.lab.add_detached, run.entry, farm.settings.host_id)

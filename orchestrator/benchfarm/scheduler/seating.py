@@ -3,12 +3,20 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from benchfarm.store.lab_state import Booking
 
 Tell = Callable[[str], None]
+
+
+@dataclass
+class Tries:
+    instance: str | None = None  # The agent process that last had the round.
+    faults: int = 0
+    breaks: int = 0
+    was_sent: bool = False
 
 
 @dataclass
@@ -19,6 +27,12 @@ class Ticket:
     user: str
     priority: int
     keeps_rounds: bool = False  # Set before a fault stops the run, so that resuming collects what was under way.
+    local_devices: set[str] = field(default_factory=set)  # As they were when the run was admitted.
+    tries: dict[tuple[str, str], Tries] = field(default_factory=dict)  # Of unfinished rounds, by device and id.
+
+    @property
+    def share(self) -> tuple[int, str]:
+        return self.priority, self.user
 
 
 @dataclass(eq=False)
@@ -39,11 +53,12 @@ class Seating:
         self.claims: set[Claim] = set()
         self.holder: Claim | None = None
         self.holds = 0  # Upgrades, which let begun jobs finish and no others start.
+        self.is_sealed = False  # They have, and the upgrade has begun.
         self._device = device
         self._clock = clock
         self._booking: Booking | None = None
         self._waiting: dict[Claim, asyncio.Future[None]] = {}
-        self._used_s: dict[str, float] = {}
+        self._used_s: dict[tuple[int, str], float] = {}
         self._changed = asyncio.Event()
 
     @property
@@ -63,14 +78,15 @@ class Seating:
 
     def join(self, claim: Claim) -> None:
         # A newcomer starts level with the others. Time when they wanted nothing is no credit.
-        self._used_s.setdefault(claim.ticket.user, min(self._used_s.values(), default=0))
+        peers_s = [used_s for (priority, _), used_s in self._used_s.items() if priority == claim.ticket.priority]
+        self._used_s.setdefault(claim.ticket.share, min(peers_s, default=0))
         self.claims.add(claim)
 
     def leave(self, claim: Claim) -> None:
         self.step_aside(claim)
         self.claims.remove(claim)
-        if all(other.ticket.user != claim.ticket.user for other in self.claims):
-            del self._used_s[claim.ticket.user]
+        if all(other.ticket.share != claim.ticket.share for other in self.claims):
+            del self._used_s[claim.ticket.share]
 
     async def turn(self, claim: Claim) -> None:
         """Give the device up and ask for it again in one step, so that nobody slips in between."""
@@ -91,7 +107,7 @@ class Seating:
     def settle(self) -> None:
         eligible = [claim for claim, granted in self._waiting.items() if not granted.done() and self.admits(claim)]
         if self.holder is None and eligible:
-            self.holder = min(eligible, key=lambda c: (-c.ticket.priority, self._used_s[c.ticket.user], c.last_turn_s))
+            self.holder = min(eligible, key=lambda c: (-c.ticket.priority, self._used_s[c.ticket.share], c.last_turn_s))
             self.holder.last_turn_s = self._clock()
             self._waiting.pop(self.holder).set_result(None)
         self._changed.set()
@@ -115,11 +131,11 @@ class Seating:
 
     def admits(self, claim: Claim) -> bool:
         is_booked_out = self.booking is not None and self.booking.user != claim.ticket.user
-        return not is_booked_out and (claim.is_midway or not self.holds)
+        return not (is_booked_out or self.is_sealed) and (claim.is_midway or not self.holds)
 
     def _vacate(self, claim: Claim) -> None:
         if self.holder is claim:
-            self._used_s[claim.ticket.user] += self._clock() - claim.last_turn_s
+            self._used_s[claim.ticket.share] += 0 if self.booking else self._clock() - claim.last_turn_s
             self.holder = None
 
 

@@ -42,7 +42,7 @@ class Server:
             housekeeper, gate = Housekeeper(farm, queue), Gate(farm.enrolments)
             server = grpc.aio.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
             add_CoordinatorServicer_to_server(CoordinatorService(farm, queue, housekeeper, gate), server)
-            add_ArchiveServicer_to_server(ArchiveService(self._settings.home, gate), server)
+            add_ArchiveServicer_to_server(ArchiveService(farm, gate), server)
             add_ArtifactsServicer_to_server(GuardedArtifacts(farm.cache, farm.lock, gate), server)
             port = server.add_secure_port("127.0.0.1:0", farm.credentials.for_server())
             if listen := self._settings.listen:

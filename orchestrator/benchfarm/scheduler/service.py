@@ -8,6 +8,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from benchfarm.fleet import certificates
 from benchfarm.fleet.devices import describe_device
+from benchfarm.fleet.quiet import quietly
 from benchfarm.rpc import coordinator_pb2 as pb
 from benchfarm.rpc.coordinator_pb2_grpc import CoordinatorServicer
 from benchfarm.scheduler import overview
@@ -52,7 +53,9 @@ class CoordinatorService(CoordinatorServicer):
     async def Diagnose(self, request: pb.Names, context: Context) -> AsyncIterator[pb.Diagnosis]:
         async with self._gate.admit(context):
             drivers = self._farm.named(list(request.names))
-            await asyncio.gather(*(driver.link.refresh(thorough=True) for driver in drivers))
+            await asyncio.gather(
+                *(each.link.refresh(thorough=True, afresh=not each.seating.holder) for each in drivers)
+            )
             for driver in drivers:
                 yield overview.diagnosis(driver)
 
@@ -72,7 +75,8 @@ class CoordinatorService(CoordinatorServicer):
                 content += part.data
                 if len(content) > _MAX_PLAN_BYTES:
                     raise BadInput(f"the plan is larger than {_MAX_PLAN_BYTES >> 20} MiB", "Split the sweep.")
-            plan = await asyncio.to_thread(read_plan, bytes(content))
+            async with quietly(farm.lock, len(content)):
+                plan = await asyncio.to_thread(read_plan, bytes(content))
             if owner := await asyncio.to_thread(self._store.user, plan.id):
                 caller.require_own(owner, f"run {plan.id}")
                 return Empty()

@@ -1,6 +1,8 @@
 """One job's turns on its device. Each round is stored before the next, so a restart changes nothing."""
 
 import asyncio
+import hmac
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -46,10 +48,16 @@ class JobTurns:
     async def take(self, claim: Claim) -> bool:
         """Run one more trial. Returns whether the job needs no more."""
         job, measure, evidence = self.job, self._plan.measure, self._evidence
+        if any(report.inventory_stamp != self._inventory_stamp() for report in self._rounds.values()):
+            await self._farm.write(self._farm.store.restart_job, self.id)  # One median must not mix two settings.
+            self._attempt += 1
+            self._rounds.clear()
+        # After a restart, the last trial may still lack its partner.
+        owes_reference = job.timed_reference and len(rounds_named(self._rounds, "reference")) < len(evidence.trials)
         if not evidence.trials:
             steps = rounds.first_trial_steps(measure, job.gate_samples, self._draws)
             await self._run(claim, "trial-1", job.backend, steps)
-        elif not self._has_failed() and not has_enough(evidence.trials, measure):
+        elif not (owes_reference or self._has_failed() or has_enough(evidence.trials, measure)):
             steps = rounds.trial_steps(measure, job.gate_samples)
             await self._run(claim, f"trial-{len(evidence.trials) + 1}", job.backend, steps)
         if self._has_failed():
@@ -76,6 +84,14 @@ class JobTurns:
         await self._farm.write(self._farm.store.finish_job, self._plan.id, result)
         return result
 
+    def _inventory_stamp(self) -> str:
+        spec = self._farm.driver(self.job.device).link.spec
+        settings = [spec.host, spec.port, spec.env, spec.environments.get(str(self.job.backend.environment))]
+        # Keyed, since users can read it and `env` may hold secrets.
+        return hmac.digest(
+            self._farm.credentials.key_pem, json.dumps(settings, sort_keys=True).encode(), "sha256"
+        ).hex()[:12]
+
     def _has_failed(self) -> bool:
         return find_error(self._evidence.planned, self._evidence.variant, self._evidence.trials) is not None
 
@@ -94,9 +110,11 @@ class JobTurns:
             return
         farm, evidence, driver = self._farm, self._evidence, self._farm.driver(self.job.device)
         worker = rounds.worker_for(backend, evidence.variant, str(evidence.planned.inputs_sha256), driver.link.spec.env)
-        round_ = Round(id=f"{self.id}.{self._attempt}.{name}", workers=[worker], steps=steps)
+        stamp = self._inventory_stamp()
+        round_ = Round(id=f"{self.id}.{self._attempt}.{stamp}.{name}", workers=[worker], steps=steps)
 
         async def commit(report: Report) -> None:
+            report.inventory_stamp = stamp
             await farm.write(farm.store.add_round, self.id, self._attempt, name, report)
 
         self._rounds[name] = await driver.run(claim, round_, f"{self.job.key}: {name.replace('-', ' ')}", commit)

@@ -1,5 +1,6 @@
-"""What a client is told while a run goes on."""
+"""What a client says about a run's place in the queue, and is told while it goes on."""
 
+MAX_PRIORITY = 1000
 WAITING_FOR_HOST = "waiting for another benchmark on this machine"
 
 
