@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -129,15 +130,18 @@ def real():
         measure = {"trials": 1, "warmup": 0, "runs": 11, "delay_ms": 1000}
         sweep = written({"models": STARTER, "backends": labelled(6), "measure": measure})
         results = json.loads(farm("submit", sweep, "--format", "json")[0])["results"]
-    spans = {name: [] for name in inventory["devices"]}
+    spans, windows = defaultdict(list), defaultdict(list)
     with Session(Home.of_user(), print) as session:
         for result in results:
             for report in session.archive.rounds(result["job"]).values():
-                first, *_, last = report.observations
-                spans[result["device"]["name"]].append(
-                    [first.started_unix_s, last.started_unix_s + last.duration_ns / 1e9]
-                )
+                # From the worker's first step to its last. Only the timed step has a date.
+                steps_s = [each.sensors.duration_s for each in report.observations]
+                before_s = sum(steps_s[: [each.phase for each in report.observations].index("execute")])
+                start_s = result["windows"][0][0] - before_s
+                spans[result["device"]["name"]].append([start_s, start_s + sum(steps_s)])
+                windows[result["device"]["name"]] += result["windows"]
     row("8 real agents with 10 s jobs that only wait are busy", f"{busy_share(spans):.1%}", "95%")
+    row("the same, counting only the timed runs", f"{busy_share(windows):.1%}")
 
 
 def queue():

@@ -52,7 +52,7 @@ class SimulatedAgent(AgentServicer):
             if events[-1].HasField("missing"):
                 yield events[-1]
                 return
-            RECORDED[kind] = [event for event in events if event.HasField("part")]
+            RECORDED[kind] = [event for event in events if event.HasField("files")]
         yield RoundEvent(waiting=False)
         await asyncio.sleep(self.round_s)
         BUSY[self.name].append([start_s, start_s + self.round_s])

@@ -75,7 +75,7 @@ class Agent:
         channel = self.channel()
         events = AgentStub(channel).RunRound(pb.RoundRequest(round=round_), wait_for_ready=True, timeout=120)
         return pb.Report.FromString(
-            b"".join(event.part.data for event in events if event.part.name.startswith("report"))
+            b"".join(part.data for event in events for part in event.files.parts if "report" in part.name)
         )
 
 

@@ -654,12 +654,12 @@ class RoundEvent(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAITING_FIELD_NUMBER: builtins.int
-    PART_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     waiting: builtins.bool
     """True while another holder has the host lock; false once the round has it."""
     @property
-    def part(self) -> global___FilePart:
+    def files(self) -> global___Files:
         """"report-SHA256" holds a Report, and "tensors-SHA256" an observation's outputs."""
 
     @property
@@ -670,14 +670,32 @@ class RoundEvent(google.protobuf.message.Message):
         self,
         *,
         waiting: builtins.bool = ...,
-        part: global___FilePart | None = ...,
+        files: global___Files | None = ...,
         missing: benchfarm_agent.rpc.artifacts_pb2.Digests | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "missing", b"missing", "part", b"part", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "missing", b"missing", "part", b"part", "waiting", b"waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["waiting", "part", "missing"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "files", b"files", "missing", b"missing", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "files", b"files", "missing", b"missing", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["waiting", "files", "missing"] | None: ...
 
 global___RoundEvent = RoundEvent
+
+@typing.final
+class Files(google.protobuf.message.Message):
+    """Small files travel together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FilePart]: ...
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Iterable[global___FilePart] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
+
+global___Files = Files
 
 @typing.final
 class FilePart(google.protobuf.message.Message):

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -19,6 +20,7 @@ from benchfarm_agent.rpc.chunks import file_sha256
 
 _TRUST_FOR_S = 3600  # Flash rots without changing a file's dates.
 _STAMP_EVERY_S = 60
+_WRITE_BACK_BYTES = 32 << 20
 _ABANDONED_AFTER_S = 600
 
 
@@ -81,9 +83,14 @@ class ArtifactCache:
         partial = Path(name)
         try:
             with os.fdopen(descriptor, "wb") as file:
+                started_bytes = 0
                 for chunk in chunks:
                     digest.update(chunk)
                     file.write(chunk)
+                    if sys.platform == "linux" and file.tell() - started_bytes > _WRITE_BACK_BYTES:
+                        # On fresh pages, this starts the write-back, which then overlaps the transfer.
+                        os.posix_fadvise(descriptor, started_bytes, 0, os.POSIX_FADV_DONTNEED)
+                        started_bytes = file.tell()
                 sha256 = digest.hexdigest()
                 if expected_sha256 not in (None, sha256):
                     raise DigestMismatch(f"its SHA-256 is {sha256}, not {expected_sha256}")

@@ -11,9 +11,9 @@ import threading
 from pathlib import Path
 from typing import Iterator, Mapping
 
-from benchfarm_agent.rpc.agent_pb2 import FilePart, Report, Round, RoundEvent
+from benchfarm_agent.rpc.agent_pb2 import Report, Round, RoundEvent
 from benchfarm_agent.rpc.artifacts_pb2 import Digests
-from benchfarm_agent.rpc.chunks import file_chunks, file_sha256
+from benchfarm_agent.rpc.chunks import CHUNK_BYTES, file_chunks, file_sha256
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.disk import disk_problem
 from benchfarm_agent.service.host_lock import HostLock
@@ -66,9 +66,7 @@ class Journal:
                 return
             if not folder.exists():
                 raise RoundLost(active.error)
-        for path in sorted(folder.iterdir()):
-            for data in file_chunks(path):
-                yield RoundEvent(part=FilePart(name=path.name, data=data))
+        yield from _file_events(folder)
 
     def forget(self, round_id: str) -> None:
         with self._changed:
@@ -163,6 +161,17 @@ class Journal:
         with self._changed:
             active.waiting = waiting
             self._changed.notify_all()
+
+
+def _file_events(folder: Path) -> Iterator[RoundEvent]:
+    event = RoundEvent()
+    for path in folder.iterdir():
+        for data in file_chunks(path):
+            if event.ByteSize() + len(data) > CHUNK_BYTES and event.files.parts:
+                yield event
+                event = RoundEvent()
+            event.files.parts.add(name=path.name, data=data)
+    yield event
 
 
 def _seal(report: Report, results: Path) -> None:

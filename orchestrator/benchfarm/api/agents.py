@@ -4,7 +4,6 @@ import logging
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +16,7 @@ from benchfarm.fleet.install.passwords import Passwords, terminal_restored
 from benchfarm.fleet.install.visit import Crew, Visit
 from benchfarm.fleet.install.wheels import Wheelhouse
 from benchfarm.home import Home
+from benchfarm.plan.selection import matches
 from benchfarm.spec.document import Document
 from benchfarm.spec.errors import BadInput, FarmError, at_key, suggest
 from benchfarm.spec.inventory import Devices
@@ -80,13 +80,13 @@ def select_remote(inventory: Devices, selectors: Sequence[str]) -> Devices:
     remote = {name: spec for name, spec in inventory.items() if not spec.is_local}
     chosen = set()
     for selector in selectors:
-        matches = {name for name in words if any(w == selector or fnmatchcase(w, selector) for w in words[name])}
-        if not matches:
+        found = {name for name in words if matches(selector, words[name])}
+        if not found:
             known = (word for own in words.values() for word in own)
             raise BadInput(f'no device matches "{selector}"', suggest(selector, known, "names and labels"))
-        if matches.isdisjoint(remote):
+        if found.isdisjoint(remote):
             raise BadInput(f'"{selector}" has `host: local`', "Leave it out: the coordinator runs that agent itself.")
-        chosen |= matches
+        chosen |= found
     if not remote:
         raise BadInput("the inventory has only local devices", "Add one with its `host`, or name another with -i.")
     return {name: spec for name, spec in remote.items() if name in chosen or not selectors}

@@ -105,11 +105,11 @@ class AgentClient:
             files: dict[str, list[bytes]] = defaultdict(list)
             missing: Sequence[str] = ()
             async for event in self.calls.RunRound(request):
-                if event.HasField("part"):
-                    files[event.part.name].append(event.part.data)
-                elif event.HasField("missing"):
+                for part in event.files.parts:
+                    files[part.name].append(part.data)
+                if event.HasField("missing"):
                     missing = event.missing.sha256
-                else:
+                elif event.HasField("waiting"):
                     on_waiting(event.waiting)
             if not missing:
                 return await _collect(files, cache, lock)

@@ -10,14 +10,10 @@ from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.spec.errors import BadInput, Key, suggest
 from benchfarm.spec.fields import Whole
 from benchfarm.spec.result import BackendFacts, JobError, Setting
-from benchfarm.spec.sweep import BackendSpec
+from benchfarm.spec.sweep import RESERVED_BACKENDS, BackendSpec
 from benchfarm_agent.rpc.agent_pb2 import Backend, Environment
 
 _OPTION_TYPES: dict[str, Any] = {"bool": bool, "int": Whole, "float": float, "str": str}
-_RESERVED_BACKENDS = (
-    "all", "tensorrt", "rknn", "edgetpu", "openvino", "ncnn", "mnn", "paddle", "saved_model", "graphdef", "tfjs",
-    "coreml", "imx", "megengine", "onert", "executorch",
-)  # fmt: skip
 
 
 class Unsupported(Exception):
@@ -39,7 +35,7 @@ def check_backend(
     backend: str, spec: BackendSpec, key: Key, devices: list[Device], known: dict[str, Backend]
 ) -> dict[str, bool | int | float | str]:
     """Refuse names that no device knows, and return the options in their own types."""
-    if backend not in known and backend in _RESERVED_BACKENDS:
+    if backend not in known and backend in RESERVED_BACKENDS:
         message = f'the backend "{backend}" is not supported by this version of benchfarm'
         raise BadInput(message, f"The backends are: {', '.join(known)}.", (*key, "name"))
     if backend not in known:

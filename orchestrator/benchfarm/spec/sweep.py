@@ -11,6 +11,11 @@ from benchfarm.spec.fields import Many, Name, Number, PathText, Section, Size, W
 from benchfarm.spec.measure import Measure
 
 MAX_JOBS = 100_000
+# Names with a fixed meaning, and no adapter in this version.
+RESERVED_BACKENDS = (
+    "all", "tensorrt", "rknn", "edgetpu", "openvino", "ncnn", "mnn", "paddle", "saved_model", "graphdef", "tfjs",
+    "coreml", "imx", "megengine", "onert", "executorch",
+)  # fmt: skip
 _BACKEND_ALIASES = {
     "onnx": "onnxruntime",
     "litert": "tflite",

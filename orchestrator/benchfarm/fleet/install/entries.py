@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from benchfarm.spec.errors import BadInput
-from benchfarm.spec.sweep import backend_name
+from benchfarm.spec.sweep import RESERVED_BACKENDS, backend_name
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,6 @@ RUNTIMES = {
     "tensorrt": Runtime(("tensorrt",)),
     "rknn": Runtime(("rknnlite",)),
 }
-# Taken as requirements, several of these would bring a stranger's package of that name.
-_NOT_INSTALLABLE = (
-    "all", "edgetpu", "openvino", "ncnn", "mnn", "paddle", "saved_model", "graphdef", "tfjs", "coreml", "imx",
-    "megengine", "onert", "executorch",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def read_entries(texts: Sequence[str] | None) -> Entries:
     for text in dict.fromkeys(texts):
         if backend_name(text) in RUNTIMES:
             entries.backends.append(backend_name(text))
-        elif backend_name(text) in _NOT_INSTALLABLE:
+        elif backend_name(text) in RESERVED_BACKENDS:  # As a requirement, it might bring a stranger's package.
             mend = f"Use {', '.join(RUNTIMES)}. For a package of that name, add a version: {text}>=0."
             raise BadInput(f'this version of benchfarm cannot install the backend "{text}"', mend)
         elif re.match(r"\w+://", text) or (text.endswith(".whl") and "://" not in text):
