@@ -17,6 +17,10 @@ SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Else two servers share one port silently.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # These two allow the clients' keepalive.
     ("grpc.keepalive_permit_without_calls", 1),
+    # A fixed window. The adaptive one grows while a slow disk keeps us from reading, and a board's memory with it.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 1 << 20),
     # A caller that vanishes gives up its run, or its half of a transfer, within 30 s.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 import grpc
 
 RpcError = grpc.aio.AioRpcError
-_CHUNKS_PER_READ = 16
+_CHUNKS_PER_READ = 8
 _UPLOADS_PER_ROUND = 3
 _ANSWER_WITHIN_S = 30
 T = TypeVar("T")
