@@ -175,7 +175,7 @@ def test_a_users_sweep_reaches_nothing_on_the_coordinators_machine(shared, lapto
             return str(caught.value)
 
         assert "only the farm's owner" in refusal(lambda plan: setattr(plan.jobs[0].backend, "name", "torchscript"))
-        assert "only the farm's owner" in refusal(lambda p: setattr(p.references["onnx"][1].backend, "name", "planted"))
+        assert "only the farm's owner" in refusal(lambda p: setattr(p.references["onnx"][0].backend, "name", "planted"))
         assert "leads out" in refusal(lambda plan: plan.variants[0].files.update({"../../key.pem": reader.name}))
         assert "not a SHA-256" in refusal(lambda plan: plan.variants[0].files.update(key="../keys/authority/key.pem"))
         assert "did not come with it" in refusal(lambda plan: plan.variants[0].files.update({"tiny.onnx": reader.name}))

@@ -27,6 +27,7 @@ class Planner:
         with request.document.locating():
             expansion = expand_sweep(sweep, self._models, devices, self._read_file)
             apply_conditions(expansion, request.only, request.gates)
+        expansion.drop_unused_devices()
         return RunPlan(
             id=_new_run_id(),
             name=request.name,

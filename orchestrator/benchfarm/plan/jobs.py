@@ -18,6 +18,8 @@ from benchfarm.spec.result import BackendFacts, DeviceFacts, JobError, Setting
 from benchfarm.spec.sweep import MAX_JOBS, BackendSpec, Sweep, too_many_jobs
 from benchfarm_agent.rpc.agent_pb2 import Backend
 
+_SPARE_REFERENCE_DEVICES = 4
+
 
 @dataclass
 class Expansion:
@@ -26,6 +28,15 @@ class Expansion:
     references: dict[str, list[ReferencePlace]] = field(default_factory=dict)
     variants: list[Variant] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
+
+    def drop_unused_devices(self) -> None:
+        """Or every small run would store the whole lab. A few stay, to compute references for those that cannot."""
+        used = {job.device for job in self.jobs}
+        self.devices = {name: facts for name, facts in self.devices.items() if name in used}
+        for format_, places in self.references.items():
+            own = [place for place in places if place.device in used]
+            others = [place for place in places if place.device not in used]
+            self.references[format_] = own + others[: _SPARE_REFERENCE_DEVICES * (len(own) < len(used))]
 
 
 @dataclass(frozen=True)
@@ -69,12 +80,13 @@ def expand_sweep(sweep: Sweep, models: list[Model], devices: list[Device], read_
     # In the other modes the latency holds more than the inference, and a ratio would mislead.
     times_reference = sweep.measure.profile and sweep.measure.mode == "burst"
     expansion = Expansion({device.name: device_facts(device) for device in devices}, selection.chosen_as_free)
+    open_first = sorted(devices, key=lambda device: not device.status.is_open)
     for model, own in zip(models, pairings, strict=True):
         placed = [each for pairing in own for each in _place(model, pairing, sweep.measure)]
         _refuse_twins(placed)
         format_ = str(model.info.format)
         if format_ not in expansion.references:
-            found = ((device.name, placement.reference_runtime(device, format_)) for device in devices)
+            found = ((device.name, placement.reference_runtime(device, format_)) for device in open_first)
             expansion.references[format_] = [ReferencePlace(device=name, backend=each) for name, each in found if each]
         references = {place.device: place.backend for place in expansion.references[format_] if times_reference}
         for shaped in expand_model(model, read_file):
