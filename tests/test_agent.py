@@ -146,6 +146,14 @@ def test_two_agents_cannot_share_a_port(agent):
     assert (second.returncode, "the address is taken" in second.stderr) == (2, True)
 
 
+def test_two_agents_cannot_share_their_state(agent):
+    env, agent.address = {**os.environ, "PYTHONPATH": str(ROOT / "agent")}, "127.0.0.1:0"
+
+    second = subprocess.run(agent.command(), env=env, capture_output=True, text=True, timeout=60)
+
+    assert (second.returncode, "another agent is using" in second.stderr) == (2, True)
+
+
 def test_a_waiting_round_stops_new_shared_holders(tmp_path):
     lock, order, waiting = HostLock(tmp_path / "lock"), [], set()
 

@@ -86,7 +86,7 @@ def test_cancel_frees_the_device_and_resume_takes_the_run_up_again(farm, fleet):
     farm.finish(watch, 130)
     assert fleet.state("board") == "busy"
 
-    farm.run("cancel", "mine")
+    assert "cancelled 2 of the jobs" in farm.run("cancel", "mine").stderr
 
     assert (farm.processes("bootstrap.py"), list(board.state.glob("rounds/*"))) == ([], [])
     document = json.loads(farm.finish(submit, 1).stdout)
@@ -112,6 +112,7 @@ def test_a_reservation_keeps_others_off_until_it_ends(farm, fleet):
 
     assert "--max-wait passed while waiting for taken, which is reserved by ann" in overdue.stderr
     assert [result["status"] for result in json.loads(overdue.stdout)["results"]] == ["pending", "ok"]
+    assert farm.json("watch", status=3) == json.loads(overdue.stdout)
     assert farm.json("submit", fleet.sweep("planted", devices={"count": 1}))["results"][0]["device"]["name"] == "free"
     run = farm.run("resume", farm.json("status")["runs"][0]["id"], "--detach").stdout.strip()
     as_user(farm, "ann")
@@ -171,6 +172,26 @@ def test_a_detached_run_keeps_its_coordinator_and_no_longer(farm, fleet):
     assert "farm resume" in farm.run("watch", stopped[0]["id"], status=3).stderr
     farm.run("cancel", stopped[0]["id"])
     assert (farm.json("status")["runs"], farm.processes()) == ([], [])
+
+
+def test_a_detached_run_waits_for_a_lab_that_has_its_devices(farm, fleet):
+    fleet.add("board")
+    fleet.up()
+    run, gate = fleet.blocked()
+    reserve = farm.start("reserve", "board", prefix=["env", "LOGNAME=ann"])
+    wait_until(lambda: fleet.state("board") == "reserved")
+    reserve.send_signal(signal.SIGINT)
+    assert "waiting for the trial" in farm.finish(reserve, 130).stderr
+    assert fleet.state("board") == "busy"
+    farm.run("down")
+    gate.unlink()
+
+    assert "lab.yaml gives the last lab's" in farm.run("up").stderr
+
+    assert [(each["id"], each["state"]) for each in farm.json("status")["runs"]] == [(run, "stopped")]
+    fleet.up()
+    farm.run("watch", run)
+    assert fleet.started() == ["blocker"]
 
 
 def test_an_interrupt_stops_the_round_on_a_remote_device_too(farm, fleet):

@@ -16,7 +16,7 @@ from benchfarm.fleet.certificates import is_due, issue, kept
 from benchfarm.fleet.enrolments import Enrolments
 from benchfarm.fleet.identities import COORDINATOR, LOCAL_AGENT, OWNER
 from benchfarm.fleet.user_file import UserFile
-from benchfarm.home import Home
+from benchfarm.home import Home, current_user
 from benchfarm.rpc import coordinator_pb2
 from benchfarm.spec.document import Document
 from benchfarm.spec.errors import BadInput
@@ -91,6 +91,8 @@ def test_a_user_commands_only_their_own_runs(shared, laptop):
     assert "belongs to bob" in eve.run("release", "board", status=2).stderr
     for arguments in (["down"], ["up"], ["revoke", "eve"], ["user", "enroll", "x", "--out", "x"]):
         assert "only the farm's owner" in bob.run(*arguments, status=2).stderr
+    assert "the name of the owner" in shared.farm.run("user", "enroll", current_user(), "--out", "x", status=2).stderr
+    assert {"bob", "eve"} <= set(shared.farm.run("user", "list").stdout.split())
     bob.run("release", "board")
     eve.run("watch")
 

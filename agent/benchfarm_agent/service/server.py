@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import math
 import os
 import shutil
@@ -108,17 +109,30 @@ class CoordinatorOnly(grpc.ServerInterceptor):
         return handler._replace(**{kind: guarded})
 
 
+def _claim(state: Path) -> None:
+    """Until this process ends. A second agent would clear away the first one's running round."""
+    state.mkdir(parents=True, exist_ok=True)
+    try:
+        fcntl.flock(os.open(state, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError(f"another agent is using {state}; give each its own --state") from None
+
+
 def serve(
     credentials: Path, listen: str, state: Path, environments: Mapping[str, str], lock: HostLock, exit_with_stdin: bool
 ) -> None:
     """Serve until SIGTERM or SIGINT. The first line of output gives the address."""
     adopt_orphans()
-    certificate = ServedCertificate(Credentials.read(credentials), state)
+    try:
+        certificate = ServedCertificate(Credentials.read(credentials), state)
+    except OSError as error:
+        raise OSError(f"--credentials needs a folder that `farm agent enroll` wrote: {error}") from error
     server = grpc.server(ThreadPoolExecutor(32), interceptors=[CoordinatorOnly()], options=SERVER_OPTIONS)
     try:
         port = server.add_secure_port(listen, certificate.for_server())
     except RuntimeError as error:
         raise OSError(f"cannot listen on {listen}: the address is taken, or not one of this machine's") from error
+    _claim(state)
     service = AgentService(state, Environments(environments), certificate, lock)
     add_AgentServicer_to_server(service, server)
     add_ArtifactsServicer_to_server(ArtifactService(service.cache, lock), server)

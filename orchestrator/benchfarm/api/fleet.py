@@ -1,20 +1,25 @@
-"""Looking after the devices, the caches and who is let in."""
+"""Looking after the devices and the caches."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchfarm.api.request import load_inventory
 from benchfarm.api.session import Session
-from benchfarm.fleet.enrolments import Enrolments, Kind
-from benchfarm.home import Home, current_user, is_remote
+from benchfarm.home import Home, is_remote
 from benchfarm.plan.selection import Selection
 from benchfarm.rpc.coordinator_pb2 import Diagnosis, FreedCache, Status
 from benchfarm.scheduler import launcher
-from benchfarm.spec.errors import BadInput, suggest
+from benchfarm.scheduler.presence import Presence
+from benchfarm.spec.errors import BadInput
 from benchfarm.spec.inventory import Devices, local_only
 from benchfarm.spec.sweep import Selector
+
+if TYPE_CHECKING:
+    from benchfarm.scheduler.client import CoordinatorClient
 
 
 def require_own_farm(what: str) -> None:
@@ -44,6 +49,32 @@ def held(home: Home, device: str, notify: Callable[[str], None]) -> Iterator[Non
             yield
 
 
+def recall_lab(session: Session, inventory: Devices | None) -> None:
+    """Somebody whose lab is down may well have meant its devices."""
+    last = Presence(session.home).last_inventory
+    if not (inventory or is_remote()) and last.exists() and not launcher.running(session.home):
+        session.notify(
+            f"there is only the device `local` now; -i {os.fsdecode(last.read_bytes())} gives the last lab's"
+        )
+
+
+def client_for(session: Session, inventory: Devices | None) -> "CoordinatorClient":
+    recall_lab(session, inventory)
+    return session.client(inventory)
+
+
+def reserve(session: Session, inventory: Devices | None, device: str, duration_s: float) -> str:
+    """Returns until when."""
+    client = client_for(session, inventory)
+    if any(each.name == device and each.state == "busy" for each in client.status().devices):
+        session.notify(f"waiting for the trial that is running on {device}")
+    try:
+        return client.reserve(device, duration_s)
+    except KeyboardInterrupt:
+        client.release(device)
+        raise
+
+
 def status(session: Session) -> Status:
     if client := session.open(None):
         return client.status()
@@ -52,7 +83,7 @@ def status(session: Session) -> Status:
 
 
 def diagnose(session: Session, inventory: Devices | None, words: list[str]) -> list[Diagnosis]:
-    client = session.client(inventory)
+    client = client_for(session, inventory)
     is_lab = is_remote() or launcher.running_lab(session.home)
     names = list(inventory or (() if is_lab else local_only()))
     if words:
@@ -67,39 +98,4 @@ def diagnose(session: Session, inventory: Devices | None, words: list[str]) -> l
 def free_caches(session: Session, inventory: Devices | None) -> list[FreedCache]:
     if is_remote():  # The lab's caches are its owner's. Here lie only downloads.
         return [FreedCache(owner="this machine", freed_bytes=session.home.artifacts.evict(math.inf, ()))]
-    return session.client(inventory).free_caches()
-
-
-def enroll_user(home: Home, name: str, path: Path) -> None:
-    from benchfarm.fleet.user_file import UserFile
-
-    require_own_farm("enrol a user")
-    if not name.strip() or not name.isprintable() or len(name) > 200:
-        raise BadInput("this is not a name", "Use up to 200 printable characters.")
-    if path.exists():
-        raise BadInput(f"{path} exists", "Name a new file, or remove that one.", source="--out")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        UserFile(Enrolments(home.folder("keys")).credentials("user", name), path).write()
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}", source="--out") from None
-
-
-def revoke(session: Session, name: str) -> list[Kind]:
-    """A user also loses their runs and reservations."""
-    require_own_farm("revoke credentials")
-    enrolments = Enrolments(session.home.folder("keys"))
-    kinds: list[Kind] = ["user", "agent"]
-    revoked = [kind for kind in kinds if enrolments.revoke(kind, name)]
-    if not revoked:
-        known = [each for kind in kinds for each in enrolments.names(kind)]
-        raise BadInput(f'no user or device "{name}" is enrolled', suggest(name, known, "enrolled names"))
-    if "user" in revoked and name != current_user():
-        store, client = session.own_archive.store, session.open(None)
-        for run, user in store.runs(only_unfinished=True):
-            if user == name:
-                client.cancel(run.id) if client else store.cancel(run.id)
-        for device, booking in store.lab.bookings().items():
-            if booking.user == name:
-                client.release(device) if client else store.lab.book(device, None)
-    return revoked
+    return client_for(session, inventory).free_caches()

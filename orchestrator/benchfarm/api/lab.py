@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+from benchfarm.api.fleet import recall_lab
 from benchfarm.api.request import load_inventory
 from benchfarm.api.session import Session
 from benchfarm.home import Home
@@ -35,6 +36,7 @@ def up(
         ray_address=ray_address,
     )
     running, presence = launcher.running_lab(home), Presence(home)
+    recall_lab(session, inventory)
     if running is None:
         _check_addresses(wanted)
     elif foreground or wanted.listen not in (None, running.listen) or ray_address not in (None, running.ray_address):
@@ -45,6 +47,8 @@ def up(
     try:
         client = session.open(wanted)
         assert client
+        if path:
+            presence.last_inventory.write_bytes(bytes(path))
         on_ready(client.list_devices())
         if foreground:
             locked(presence.alive, fcntl.LOCK_SH).close()

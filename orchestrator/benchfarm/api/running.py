@@ -12,7 +12,7 @@ from benchfarm.api.session import Session
 from benchfarm.home import Home, is_remote
 from benchfarm.rpc.coordinator_pb2 import Entry, Progress
 from benchfarm.spec.document import Document, Source
-from benchfarm.spec.errors import FarmError, FilesLost, Overdue, Taken
+from benchfarm.spec.errors import FarmError, FilesLost, Overdue, Refused, Taken
 from benchfarm.spec.events import Observer
 from benchfarm.spec.result import RunDocument
 
@@ -71,29 +71,36 @@ def resume_run(
                 return None if queueing.detach else session.archive.run(run_id)
             inventory = store.inventory(run_id)
         session.client(inventory).reopen(run_id, failed)
-        return _enter(session, run_id, queueing, observer, {})
+        document = _enter(session, run_id, queueing, observer, {})
+    errors = [result.error for result in document.results if result.status == "failed"] if document and failed else []
+    if count := sum(error.phase == "plan" for error in errors if error):
+        observer.notice(f"{count} of the jobs failed in planning, and only submitting the sweep again can run them")
+    return document
 
 
 def watch_run(home: Home, reference: str | None, observer: Observer) -> RunDocument:
     with Session(home, observer.notice) as session:
         run_id = session.archive.find_run(reference)
         observer.started(run_id)
-        with _resumable(run_id):
-            if client := session.open(None):
-                client.watch(run_id, partial(_pass_on, observer))
-            document = session.archive.run(run_id)
-            if document.run.finished_at is None:
-                raise FarmError(f"run {run_id} is not finished, and not in the queue")
+        if client := session.open(None):
+            client.watch(run_id, partial(_pass_on, observer))
+        document = session.archive.run(run_id)
+        if document.run.finished_at is None:
+            raise FarmError(
+                f"run {run_id} is not finished, and not in the queue. `farm resume {run_id}` runs the rest."
+            )
         return document
 
 
-def cancel_run(session: Session, reference: str | None) -> str:
+def cancel_run(session: Session, reference: str | None) -> tuple[str, int]:
+    """Its id, and how many jobs were cancelled."""
     run_id = session.archive.find_run(reference)
     if client := session.open(None):
-        client.cancel(run_id)
-    else:
-        session.own_archive.store.cancel(run_id)
-    return run_id
+        return run_id, client.cancel(run_id)
+    store = session.own_archive.store
+    count = store.jobs_by_status(run_id).get("pending", 0)
+    store.cancel(run_id)
+    return run_id, count
 
 
 def _enter(
@@ -126,6 +133,8 @@ def _with_files(call: Callable[[], None], upload: Callable[[], None]) -> None:
 def _resumable(run_id: str) -> Iterator[None]:
     try:
         yield
+    except Refused:
+        raise
     except FarmError as error:
         kind = Overdue if isinstance(error, Overdue) else FarmError
         raise kind(f"{error}\n  Finished results are kept, and `farm resume {run_id}` runs the rest.") from None

@@ -69,8 +69,6 @@ class Session(ExitStack):
         from benchfarm.scheduler.launcher import settled_roster
 
         roster = None if is_remote() else settled_roster(self.home)
-        if roster and roster.problem:
-            self.notify(f"the coordinator keeps its last inventory, since the file has a fault: {roster.problem}")
         if roster and any(roster.inventory.get(name, spec) != spec for name, spec in inventory.items()):
             self.notify(
                 "the running coordinator's devices keep the settings that `farm up` gave them; this inventory's differ"
@@ -81,7 +79,7 @@ class Session(ExitStack):
         from benchfarm.scheduler.endpoints import RemoteEndpoint
 
         endpoint = RemoteEndpoint()
-        client = self.enter_context(closing(CoordinatorClient(endpoint, "")))
+        client = self.enter_context(closing(CoordinatorClient(endpoint, "", self.notify)))
         endpoint.renew_if_due(client.renew_user, self.notify)
         return client
 
@@ -96,8 +94,11 @@ class Session(ExitStack):
         from benchfarm.scheduler.client import CoordinatorClient
         from benchfarm.scheduler.endpoints import LocalEndpoint
 
-        client = self.enter_context(closing(CoordinatorClient(LocalEndpoint(self.home, waiting), current_user())))
+        endpoint = LocalEndpoint(self.home, waiting)
+        client = self.enter_context(closing(CoordinatorClient(endpoint, current_user(), self.notify)))
         client.connect()
-        if launcher.settled_roster(self.home) is None:
+        if (roster := launcher.settled_roster(self.home)) is None:
             raise FarmError("the coordinator has stopped")
+        if roster.problem:
+            self.notify(f"the coordinator keeps its last inventory, since the file has a fault: {roster.problem}")
         return client

@@ -55,20 +55,22 @@ def reserve(
     inventory: o.InventoryOption = None,
 ) -> None:
     """Keep other users' jobs off a device. Returns once the trial that is running on it has ended."""
+    from benchfarm.api import fleet
     from benchfarm.api.request import load_inventory
 
     duration_s = o.duration_s(duration, "--for")
     with open_session() as session:
-        tell(f"{device} is yours until {session.client(load_inventory(inventory)).reserve(device, duration_s)}")
+        tell(f"{device} is yours until {fleet.reserve(session, load_inventory(inventory), device, duration_s)}")
 
 
 def release(device: str, inventory: o.InventoryOption = None) -> None:
     """End a reservation."""
+    from benchfarm.api import fleet
     from benchfarm.api.request import load_inventory
 
     with open_session() as session:
-        session.client(load_inventory(inventory)).release(device)
-    tell(f"{device} is not reserved now")
+        was_reserved = fleet.client_for(session, load_inventory(inventory)).release(device)
+    tell(f"released {device}" if was_reserved else f"{device} was not reserved")
 
 
 def _devices(inventory: Path | None) -> list["Device"]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +10,7 @@ import typer
 
 from benchfarm.cli import options as o
 from benchfarm.cli.output import Output, open_session, tell
-from benchfarm.spec.errors import BadInput, Overdue
+from benchfarm.spec.errors import BadInput, FarmError, Overdue
 
 if TYPE_CHECKING:
     from benchfarm.api.request import Request
@@ -126,7 +126,8 @@ def cancel(run: Annotated[str, typer.Argument(help="The start of an id, a sweep'
     from benchfarm.api.running import cancel_run
 
     with open_session() as session:
-        tell(f"run {cancel_run(session, run)} has no job left to run")
+        run_id, count = cancel_run(session, run)
+    tell(f"cancelled {count} of the jobs of run {run_id}" if count else f"run {run_id} had no job left to cancel")
 
 
 def _queueing(priority: int, max_wait: str | None, detach: bool, save: o.Texts) -> "Queueing":
@@ -159,8 +160,8 @@ def _follow(work: Callable[["Observer"], "RunDocument | None"], output: Output, 
         with closing(display):
             document = work(display)
     except (KeyboardInterrupt, Overdue) as stop:
-        if display.run_id and is_own:
-            with open_session() as session:
+        if display.run_id and (is_own or isinstance(stop, Overdue)):
+            with suppress(FarmError), open_session() as session:  # The coordinator may be what is missing.
                 output.run(session.archive.run(display.run_id))
             if isinstance(stop, KeyboardInterrupt):
                 tell(f"interrupted: `farm resume {display.run_id}` runs the rest")

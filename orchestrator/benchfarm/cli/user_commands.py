@@ -13,16 +13,26 @@ user_app = typer.Typer(no_args_is_help=True, help="Users on other machines.", ri
 @user_app.command()
 def enroll(name: str, out: Annotated[Path, typer.Option(metavar="FILE", help="A new file, to keep secret.")]) -> None:
     """Write the credentials with which a user reaches `farm up --listen`."""
-    from benchfarm.api.fleet import enroll_user
+    from benchfarm.api.users import enroll_user
     from benchfarm.home import Home
 
     enroll_user(Home.of_user(), name, out.expanduser())
     tell(f"wrote {out}: on {name}'s machine, set FARM_CREDENTIALS to it, and FARM_ADDRESS to this coordinator")
 
 
+@user_app.command("list")
+def list_users() -> None:
+    """Print the enrolled users."""
+    from benchfarm.api import users
+    from benchfarm.home import Home
+
+    for name in users.list_users(Home.of_user()):
+        print(name)
+
+
 def revoke(name: Annotated[str, typer.Argument(help="A user or a device.")]) -> None:
     """Shut out every certificate of this name, at once. A user's unfinished runs are cancelled."""
-    from benchfarm.api import fleet
+    from benchfarm.api import users
 
     with open_session() as session:
-        tell(f"revoked the {' and the '.join(fleet.revoke(session, name))} {name}")
+        tell(f"revoked the {' and the '.join(users.revoke(session, name))} {name}")

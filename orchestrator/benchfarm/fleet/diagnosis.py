@@ -1,6 +1,7 @@
 """Asking one agent directly, with no coordinator."""
 
 import asyncio
+import threading
 import time
 
 from benchfarm.fleet.certificates import kept
@@ -15,13 +16,16 @@ from benchfarm.spec.inventory import DeviceSpec
 from benchfarm_agent.rpc.agent_pb2 import Capabilities
 from benchfarm_agent.rpc.transport import Credentials
 
+_starting = threading.Lock()
+_loops: list[asyncio.AbstractEventLoop] = []
+
 
 def await_agent(home: Home, name: str, spec: DeviceSpec, within_s: float) -> Capabilities:
-    keys, deadline_s = home.folder("keys"), time.monotonic() + within_s
+    keys, address, deadline_s = home.folder("keys"), agent_address(spec), time.monotonic() + within_s
 
     async def wait() -> Capabilities:
         link = AgentLink(name, Enrolments(keys), Credentials.read(kept(keys, COORDINATOR)))
-        link.configure(spec, agent_address(spec))
+        link.configure(spec, address)
         keeping = asyncio.create_task(link.keep())
         try:
             await link.checked()
@@ -38,4 +42,13 @@ def await_agent(home: Home, name: str, spec: DeviceSpec, within_s: float) -> Cap
             if link.agent:
                 await link.agent.close()
 
-    return asyncio.run(wait())
+    return asyncio.run_coroutine_threadsafe(wait(), _loop()).result()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all threads: grpc.aio delivers events to loops that have since been closed."""
+    with _starting:
+        if not _loops:
+            _loops.append(asyncio.new_event_loop())
+            threading.Thread(target=_loops[0].run_forever, daemon=True).start()
+    return _loops[0]

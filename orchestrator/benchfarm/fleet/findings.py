@@ -42,7 +42,7 @@ def unanswered(device: str, spec: DeviceSpec, address: str, outcome: Outcome, de
     if spec.is_local:
         return _fault("its agent does not answer", "See coordinator/log in FARM_HOME.")
     reinstall = f"run {_run('install', device)}"
-    logs = f"On the device, `journalctl -u benchfarm-agent@{spec.port}` has its log (or add --user)"
+    logs = f"Its log is in `journalctl [--user] -u benchfarm-agent@{spec.port}`, or without systemd in agent.log"
     cause, mend = {
         "unknown name": (f'the name "{spec.host}" does not resolve', "Check `host` in the inventory, and DNS."),
         "unreachable": (

@@ -98,7 +98,8 @@ def _runtime(environment: Environment, name: str, accelerator: str | None) -> Ba
 def device_failure(device: Device, backend: str) -> JobError | None:
     """Why a job fails before it starts. It is not `unsupported`, since it is meant to run there."""
     if not device.HasField("capabilities"):
-        return JobError(kind="device", phase="plan", message=f'device "{device.name}" is away: {device.status.detail}')
+        message = f'device "{device.name}" has never answered: {device.status.detail} Then submit the sweep again.'
+        return JobError(kind="device", phase="plan", message=message)
     environments = device.capabilities.environments
     problems = [each.problem for environment in environments for each in environment.backends if each.name == backend]
     if backend in device.installed and all(problems):

@@ -16,6 +16,10 @@ def render_status(status: Status, format_: str) -> str:
         devices = [{name: getattr(device, name) for name in _DEVICE_FIELDS} for device in status.devices]
         runs = [{name: getattr(run, name) for name in _RUN_FIELDS} for run in status.runs]
         return json.dumps({"devices": devices, "runs": runs}, indent=2) + "\n"
+    if format_ == "csv":  # One table, with the columns of both.
+        header = ["kind", *dict.fromkeys(_RUN_FIELDS + _DEVICE_FIELDS)]
+        entries = [*(("device", each) for each in status.devices), *(("run", each) for each in status.runs)]
+        return Table(header, [[kind, *(str(getattr(e, name, "")) for name in header[1:])] for kind, e in entries]).csv()
     tables = [
         Table(
             ["device", "state", "queued", "detail"],
@@ -31,7 +35,7 @@ def render_status(status: Status, format_: str) -> str:
             numeric=("priority", "jobs"),
         ),
     ]
-    render = {"table": Table.plain, "markdown": Table.markdown, "csv": Table.csv}[format_]
+    render = Table.markdown if format_ == "markdown" else Table.plain
     return "\n".join(render(table) for table in tables if table.rows)
 
 

@@ -268,6 +268,21 @@ class Entry(google.protobuf.message.Message):
 global___Entry = Entry
 
 @typing.final
+class Cancelled(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    jobs: builtins.int
+    def __init__(
+        self,
+        *,
+        jobs: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___Cancelled = Cancelled
+
+@typing.final
 class Reopening(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -60,7 +60,7 @@ class CoordinatorStub(object):
         self.Cancel = channel.unary_unary(
                 '/benchfarm.v1.Coordinator/Cancel',
                 request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Cancelled.FromString,
                 )
         self.Reserve = channel.unary_unary(
                 '/benchfarm.v1.Coordinator/Reserve',
@@ -70,7 +70,7 @@ class CoordinatorStub(object):
         self.Release = channel.unary_unary(
                 '/benchfarm.v1.Coordinator/Release',
                 request_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
                 )
         self.Hold = channel.unary_stream(
                 '/benchfarm.v1.Coordinator/Hold',
@@ -160,7 +160,8 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Answers with the one that it ended, if any.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -231,7 +232,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
                     request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.RunId.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Cancelled.SerializeToString,
             ),
             'Reserve': grpc.unary_unary_rpc_method_handler(
                     servicer.Reserve,
@@ -241,7 +242,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
             ),
             'Hold': grpc.unary_stream_rpc_method_handler(
                     servicer.Hold,
@@ -417,7 +418,7 @@ class Coordinator(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Cancel',
             benchfarm_dot_rpc_dot_coordinator__pb2.RunId.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Cancelled.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -451,7 +452,7 @@ class Coordinator(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/benchfarm.v1.Coordinator/Release',
             benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            benchfarm_dot_rpc_dot_coordinator__pb2.Reservation.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -70,7 +70,7 @@ class CoordinatorStub:
 
     Cancel: grpc.UnaryUnaryMultiCallable[
         benchfarm.rpc.coordinator_pb2.RunId,
-        google.protobuf.empty_pb2.Empty,
+        benchfarm.rpc.coordinator_pb2.Cancelled,
     ]
 
     Reserve: grpc.UnaryUnaryMultiCallable[
@@ -81,8 +81,9 @@ class CoordinatorStub:
 
     Release: grpc.UnaryUnaryMultiCallable[
         benchfarm.rpc.coordinator_pb2.Reservation,
-        google.protobuf.empty_pb2.Empty,
+        benchfarm.rpc.coordinator_pb2.Reservation,
     ]
+    """Answers with the one that it ended, if any."""
 
     Hold: grpc.UnaryStreamMultiCallable[
         benchfarm.rpc.coordinator_pb2.Names,
@@ -150,7 +151,7 @@ class CoordinatorAsyncStub:
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
         benchfarm.rpc.coordinator_pb2.RunId,
-        google.protobuf.empty_pb2.Empty,
+        benchfarm.rpc.coordinator_pb2.Cancelled,
     ]
 
     Reserve: grpc.aio.UnaryUnaryMultiCallable[
@@ -161,8 +162,9 @@ class CoordinatorAsyncStub:
 
     Release: grpc.aio.UnaryUnaryMultiCallable[
         benchfarm.rpc.coordinator_pb2.Reservation,
-        google.protobuf.empty_pb2.Empty,
+        benchfarm.rpc.coordinator_pb2.Reservation,
     ]
+    """Answers with the one that it ended, if any."""
 
     Hold: grpc.aio.UnaryStreamMultiCallable[
         benchfarm.rpc.coordinator_pb2.Names,
@@ -249,7 +251,7 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         self,
         request: benchfarm.rpc.coordinator_pb2.RunId,
         context: _ServicerContext,
-    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
+    ) -> typing.Union[benchfarm.rpc.coordinator_pb2.Cancelled, collections.abc.Awaitable[benchfarm.rpc.coordinator_pb2.Cancelled]]: ...
 
     @abc.abstractmethod
     def Reserve(
@@ -264,7 +266,8 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         self,
         request: benchfarm.rpc.coordinator_pb2.Reservation,
         context: _ServicerContext,
-    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
+    ) -> typing.Union[benchfarm.rpc.coordinator_pb2.Reservation, collections.abc.Awaitable[benchfarm.rpc.coordinator_pb2.Reservation]]:
+        """Answers with the one that it ended, if any."""
 
     @abc.abstractmethod
     def Hold(

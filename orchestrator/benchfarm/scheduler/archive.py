@@ -45,15 +45,15 @@ class StoreArchive(Archive):
 
     def unfinished(self) -> list[RunStatus]:
         """Oldest first, and as if none were in a queue."""
-        found = []
+        found, detached = [], {entry.run_id for entry in self.store.lab.detached(None)}
         for run, user in reversed(self.store.runs(only_unfinished=True)):
             counts = self.store.jobs_by_status(run.id)
-            total = sum(counts.values())
-            status = RunStatus(id=run.id, name=run.name, user=user, state="stopped", total_jobs=total)
-            status.finished_jobs, status.detail = (
-                total - counts.get("pending", 0),
-                f"`farm resume {run.id}` runs the rest",
-            )
+            status = RunStatus(id=run.id, name=run.name, user=user, state="stopped", is_detached=run.id in detached)
+            status.total_jobs = sum(counts.values())
+            status.finished_jobs = status.total_jobs - counts.get("pending", 0)
+            status.detail = f"`farm resume {run.id}` runs the rest"
+            if status.is_detached:
+                status.detail = "it goes on once a lab with its devices is up"
             found.append(status)
         return found
 

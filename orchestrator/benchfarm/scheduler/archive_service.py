@@ -13,9 +13,9 @@ from benchfarm.fleet.quiet import quietly
 from benchfarm.rpc import coordinator_pb2 as pb
 from benchfarm.rpc.coordinator_pb2_grpc import ArchiveServicer
 from benchfarm.scheduler.archive import StoreArchive
-from benchfarm.scheduler.callers import Context, Gate, Refused
+from benchfarm.scheduler.callers import Context, Gate
 from benchfarm.scheduler.farm import Farm
-from benchfarm.spec.errors import BadInput
+from benchfarm.spec.errors import BadInput, Refused
 from benchfarm.store.database import Store
 from benchfarm_agent.rpc.agent_pb2 import Round
 from benchfarm_agent.rpc.artifacts_pb2 import Chunk, Digests

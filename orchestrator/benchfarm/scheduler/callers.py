@@ -9,14 +9,10 @@ import grpc
 
 from benchfarm.fleet.enrolments import Enrolments
 from benchfarm.fleet.identities import OWNER
-from benchfarm.spec.errors import BadInput, FarmError, MissingFile, Overdue, Taken
+from benchfarm.spec.errors import BadInput, FarmError, MissingFile, Overdue, Refused, Taken
 from benchfarm_agent import __version__
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-
-class Refused(FarmError):
-    pass
 
 
 @dataclass(frozen=True)

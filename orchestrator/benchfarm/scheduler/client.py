@@ -12,7 +12,7 @@ from google.protobuf.empty_pb2 import Empty
 from benchfarm.rpc import coordinator_pb2 as pb
 from benchfarm.rpc.coordinator_pb2_grpc import ArchiveStub, CoordinatorStub
 from benchfarm.scheduler.endpoints import RETURNS_WITHIN_S, Endpoint
-from benchfarm.spec.errors import BadInput, FarmError, FilesLost, Overdue, Taken
+from benchfarm.spec.errors import BadInput, FarmError, FilesLost, Overdue, Refused, Taken
 from benchfarm.spec.job import RunPlan
 from benchfarm_agent import __version__
 from benchfarm_agent.rpc.artifacts_pb2 import Digests
@@ -22,6 +22,7 @@ from benchfarm_agent.service.artifact_service import LIGHT_BYTES, upload_chunks
 
 T = TypeVar("T")
 _DIGESTS_PER_CALL = 10_000
+_TELL_AFTER_S = 4
 
 
 _ERRORS = {
@@ -29,12 +30,14 @@ _ERRORS = {
     grpc.StatusCode.DATA_LOSS: FilesLost,
     grpc.StatusCode.ABORTED: Taken,
     grpc.StatusCode.DEADLINE_EXCEEDED: Overdue,
+    grpc.StatusCode.PERMISSION_DENIED: Refused,
 }
 
 
 class CoordinatorClient:
-    def __init__(self, endpoint: Endpoint, user: str) -> None:
+    def __init__(self, endpoint: Endpoint, user: str, notify: Callable[[str], None]) -> None:
         self._endpoint = endpoint
+        self._notify = notify
         self._metadata: Any = (("version", __version__), ("user-bin", user.encode(errors="replace")))
         self._channel: grpc.Channel | None = None
         self._answer_within_s = endpoint.first_answer_within_s
@@ -88,8 +91,8 @@ class CoordinatorClient:
     def watch(self, run_id: str, on_progress: Callable[[pb.Progress], None]) -> None:
         self._follow("Watch", pb.RunId(id=run_id), on_progress)
 
-    def cancel(self, run_id: str) -> None:
-        self._call(lambda: self._stub("Cancel", pb.RunId(id=run_id)))
+    def cancel(self, run_id: str) -> int:
+        return int(self._call(lambda: self._stub("Cancel", pb.RunId(id=run_id))).jobs)
 
     def reserve(self, device: str, duration_s: float) -> str:
         """Returns until when."""
@@ -97,8 +100,9 @@ class CoordinatorClient:
             self._call(lambda: self._stub("Reserve", pb.Reservation(device=device, duration_s=duration_s))).until
         )
 
-    def release(self, device: str) -> None:
-        self._call(lambda: self._stub("Release", pb.Reservation(device=device)))
+    def release(self, device: str) -> bool:
+        """Whether it was reserved."""
+        return bool(self._call(lambda: self._stub("Release", pb.Reservation(device=device))).until)
 
     @contextmanager
     def hold(self, device: str) -> Iterator[None]:
@@ -135,7 +139,7 @@ class CoordinatorClient:
         return getattr(service(self.connect()), method)(request, metadata=self._metadata)
 
     def _call(self, call: Callable[[], T]) -> T:
-        self._failing_since_s = None
+        self._failing_since_s, told_for_s = None, None
         while True:
             try:
                 answer = call()
@@ -145,6 +149,9 @@ class CoordinatorClient:
                 self._failing_since_s = self._failing_since_s or time.monotonic()
                 if time.monotonic() - self._failing_since_s > self._answer_within_s:
                     raise FarmError(self._endpoint.explain(str(error.details()))) from None
+                if time.monotonic() - self._failing_since_s > _TELL_AFTER_S and told_for_s != self._failing_since_s:
+                    told_for_s = self._failing_since_s
+                    self._notify(f"lost the coordinator; trying again for {RETURNS_WITHIN_S} s")
                 self.close()
                 time.sleep(0.2)
             else:

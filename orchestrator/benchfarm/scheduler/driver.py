@@ -89,7 +89,10 @@ class DeviceDriver:
             if link.patience_s() <= 0 and not self.seating.holds:
                 raise DeviceFault(f'device "{self.name}" is away: {in_words(link.trouble)}')
             self.seating.step_aside(claim)
-            claim.tell(f"waiting for {self.name}, for {link.spec.wait_s:g} s at most: {link.trouble.cause}")
+            state = "quarantined" if link.is_quarantined else "away"
+            claim.tell(
+                f"waiting for {self.name}, which is {state} (wait_s is {link.spec.wait_s:g}): {link.trouble.cause}"
+            )
             await link.checked(min(max(link.patience_s(), 0.5), 10))
             await self.seating.turn(claim)
         claim.tell("")
@@ -157,7 +160,8 @@ class DeviceDriver:
 
         def on_waiting(waiting: bool) -> None:
             self._spent.difference_update(request.forget)
-            claim.tell(waiting_text if waiting else activity)
+            self.activity = waiting_text if waiting else activity
+            claim.tell(self.activity)
 
         try:
             return await agent.run(request, self._cache, self._lock, self.shares_our_machine, on_waiting)

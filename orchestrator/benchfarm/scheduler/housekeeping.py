@@ -23,6 +23,7 @@ class Housekeeper:
     def __init__(self, farm: Farm, queue: RunQueue) -> None:
         self._farm = farm
         self._queue = queue
+        self._inventory = farm.inventory
         self._enrolments_stamp = farm.enrolments.stamp()
         self._tasks: set[asyncio.Task[None]] = set()
         farm.cache.limit_bytes = farm.settings.cache_limit_bytes
@@ -35,7 +36,7 @@ class Housekeeper:
             await asyncio.sleep(_TICK_S)
             try:
                 self._tick()
-            except OSError as error:
+            except (FarmError, OSError) as error:
                 _log.warning("%s", error)
 
     async def free_caches(self) -> list[FreedCache]:
@@ -51,6 +52,9 @@ class Housekeeper:
     def _tick(self) -> None:
         farm = self._farm
         farm.follow_roster()
+        if self._inventory is not farm.inventory:
+            self._inventory = farm.inventory
+            self._queue.restore()
         stamp, self._enrolments_stamp = self._enrolments_stamp, farm.enrolments.stamp()
         for driver in farm.drivers.values():
             driver.seating.let_booking_lapse()

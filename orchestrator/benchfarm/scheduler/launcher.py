@@ -21,6 +21,10 @@ from benchfarm.spec.inventory import Devices
 
 Notify = Callable[[str], None]
 _EXIT_WITHIN_S = 60
+_NOT_SHARED = (
+    "waiting for the runs of another command's coordinator, which cannot be shared. "
+    "`farm status` lists them, and `farm down` stops it"
+)
 
 
 def running(home: Home) -> HostRecord | None:
@@ -51,7 +55,7 @@ def coordinator(home: Home, wanted: HostRecord | None, waiting: Waiting) -> Iter
         finally:
             if record and record.exit_when_idle:
                 _see_off(presence, record)
-        with waiting.bounded("waiting for another command to finish, since its coordinator cannot be shared") as begin:
+        with waiting.bounded(_NOT_SHARED) as begin:
             begin()
             locked(presence.alive, fcntl.LOCK_SH).close()
 

@@ -23,11 +23,17 @@ def device_status(driver: DeviceDriver, queue: RunQueue, user: str) -> DeviceSta
 
 def with_queue(stopped: list[RunStatus], queue: RunQueue, drivers: list[DeviceDriver]) -> list[RunStatus]:
     """Complete what the store says of the unfinished runs."""
-    seated = {driver.seating.holder.ticket.run_id for driver in drivers if driver.seating.holder}
+    working = {driver.seating.holder.ticket.run_id: driver for driver in drivers if driver.seating.holder}
+    waiting = {claim.ticket.run_id: driver for driver in drivers for claim in driver.seating.claims}
     for status in stopped:
         if run := queue.runs.get(status.id):
-            is_running = status.id in seated and not is_waiting(run.latest.activity)
-            status.state, status.detail = "running" if is_running else "waiting", run.latest.activity
+            status.state, status.detail = "waiting", run.latest.activity
+            if driver := working.get(status.id):
+                status.detail = driver.activity
+                status.state = "waiting" if is_waiting(status.detail) else "running"
+            elif driver := waiting.get(status.id):
+                reason = "is away" if driver.link.trouble else driver.seating.occupation()
+                status.detail = f"waiting for {driver.name}, which {reason}"
             status.priority, status.is_detached = run.entry.priority, run.is_detached
         elif problem := queue.problems.get(status.id):
             status.detail = f"{problem}; {status.detail}"

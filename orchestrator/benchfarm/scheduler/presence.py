@@ -66,6 +66,7 @@ class Presence:
         self.record = folder / "host.json"
         self.roster = folder / "roster.json"
         self.address = folder / "address"
+        self.last_inventory = folder / "last-inventory"  # Holds the path that `farm up` was last given.
         self.log = folder / "log"
 
     def is_alive(self) -> bool:

@@ -83,7 +83,7 @@ class QueuedRun:
 class RunQueue:
     def __init__(self, farm: Farm) -> None:
         self.runs: dict[str, QueuedRun] = {}
-        self.problems: dict[str, str] = {}  # Why runs have left it unfinished.
+        self.problems: dict[str, FarmError] = {}  # Why runs have left it unfinished.
         self._farm = farm
         self._expected: dict[str, _Expected] = {}
         self._started_s = time.monotonic()
@@ -103,14 +103,18 @@ class RunQueue:
 
     async def find(self, run_id: str) -> QueuedRun | None:
         """Just after a restart, an attached run is missing until its client has called again."""
+        if run_id not in self.runs:
+            self.restore()  # Its devices may have come only just now.
         while run_id not in self.runs and time.monotonic() < self._started_s + _RELEASE_WITHIN_S:
             await asyncio.sleep(0.1)
         return self.runs.get(run_id)
 
     def restore(self) -> None:
-        """A lab takes up every detached run. Any other coordinator takes up only its own."""
+        """A lab takes up every detached run whose devices it has. Any other coordinator takes up only its own."""
         farm = self._farm
         for entry in farm.store.lab.detached(None if farm.settings.is_lab else farm.settings.host_id):
+            if entry.run_id in self.runs or farm.inventory.keys().isdisjoint(farm.store.inventory(entry.run_id)):
+                continue
             run = self._start(entry, str(farm.store.user(entry.run_id)), is_detached=True, is_new=False)
             run.admitted.add_done_callback(lambda admitted: admitted.cancelled() or admitted.exception())
 
@@ -165,7 +169,7 @@ class RunQueue:
             del self.runs[entry.run_id]
             run.execution = None  # It holds the plan, in a cycle.
             if run.error:
-                self.problems[entry.run_id] = str(run.error)
+                self.problems[entry.run_id] = (Overdue if isinstance(run.error, Overdue) else FarmError)(str(run.error))
             if not run.admitted.done():
                 run.admitted.set_exception(run.error) if run.error and is_detached else run.admitted.set_result(None)
             run.send(None)

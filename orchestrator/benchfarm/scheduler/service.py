@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from copy import copy
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -106,16 +107,18 @@ class CoordinatorService(CoordinatorServicer):
 
     async def Watch(self, request: pb.RunId, context: Context) -> None:  # type: ignore[override]
         async with self._gate.admit(context):
+            self._farm.follow_roster()
             if run := await self._queue.find(request.id):
                 await run.follow(self._sender(context))
             elif problem := self._queue.problems.get(request.id):
-                raise FarmError(problem)
+                raise copy(problem)
 
-    async def Cancel(self, request: pb.RunId, context: Context) -> Empty:
+    async def Cancel(self, request: pb.RunId, context: Context) -> pb.Cancelled:
         async with self._gate.admit(context) as caller:
             await self._require_run(request.id, caller)
+            before = await asyncio.to_thread(self._store.jobs_by_status, request.id)
             await asyncio.shield(self._queue.cancel(request.id))
-        return Empty()
+            return pb.Cancelled(jobs=before.get("pending", 0))
 
     async def Reserve(self, request: pb.Reservation, context: Context) -> pb.Reservation:
         async with self._gate.admit(context) as caller:
@@ -131,12 +134,12 @@ class CoordinatorService(CoordinatorServicer):
             await seating.until(lambda: seating.is_clear_for(caller.user))
             return pb.Reservation(device=request.device, until=utc_text(booking.until_unix_s))
 
-    async def Release(self, request: pb.Reservation, context: Context) -> Empty:
+    async def Release(self, request: pb.Reservation, context: Context) -> pb.Reservation:
         async with self._gate.admit(context) as caller:
             if booking := self._farm.named([request.device])[0].seating.booking:
                 caller.require_own(booking.user, f'the reservation of "{request.device}"')
                 await self._book(request.device, None)
-        return Empty()
+            return pb.Reservation(until=utc_text(booking.until_unix_s) if booking else "")
 
     async def Hold(self, request: pb.Names, context: Context) -> None:  # type: ignore[override]
         async with self._gate.admit(context) as caller:

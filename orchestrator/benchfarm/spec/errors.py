@@ -11,6 +11,10 @@ class FarmError(Exception):
     """The farm itself could not work."""
 
 
+class Refused(FarmError):
+    """The coordinator does not let this client in."""
+
+
 class Overdue(FarmError):
     """A run has waited for longer than its user allows."""
 

@@ -72,6 +72,7 @@ class Section(BaseModel):
 
     shorthand: ClassVar[str | None] = None  # The key that a lone value stands for.
     reserved: ClassVar[tuple[str, ...]] = ()  # Keys with a fixed meaning that this version cannot honour.
+    elsewhere: ClassVar[dict[str, str]] = {}  # Mends for keys that people look for here.
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +86,7 @@ class Section(BaseModel):
             if key in cls.reserved:
                 raise refusal(f'"{key}" is not supported by this version of benchfarm', "Remove it.", (key,))
             if key not in known:
-                mend = suggest(str(key), known, "keys here")
+                mend = cls.elsewhere.get(key) or suggest(str(key), known, "keys here")
                 raise refusal(
                     f'unknown key "{key}"', "Put a space after the colon." if ":" in str(key) else mend, (key,)
                 )

@@ -35,6 +35,8 @@ _Port = Annotated[Whole, Field(ge=1, le=65535)]
 class SshSpec(Section):
     """What is left out comes from ~/.ssh/config."""
 
+    elsewhere = {"password": "Set FARM_SSH_PASSWORD, or type it when asked. It does not belong in a file."}
+
     user: Name | None = None
     port: _Port | None = None
     key: PathText | None = None
@@ -43,6 +45,7 @@ class SshSpec(Section):
 
 class DeviceSpec(Section):
     reserved = ("tune", "power_meter")
+    elsewhere = {key: f"Write `ssh: {{{key}: …}}`." for key in ("user", "key", "jump")} | SshSpec.elsewhere
 
     host: Annotated[Name, AfterValidator(_host)] | None = None
     port: _Port = 7461
@@ -110,6 +113,8 @@ def read_inventory(document: Document) -> Devices:
         for name, given in inventory.devices.items():
             key = ("devices", name)
             values = _merged(defaults, given.model_dump(exclude_unset=True, exclude_none=True))
+            if name == "all":
+                raise BadInput('"all" selects every device', "Give this one another name.", key)
             if "host" not in values:
                 raise BadInput(f'device "{name}" has no host', "Add `host:` with its address, or `host: local`.", key)
             if values["host"] == "local":

@@ -92,6 +92,8 @@ class Visit:
         agents = [*filter(None, [self._agent]), *self._moved()]
         for agent in agents:
             sudo = self._sudo_for(agent)
+            if agent.farm not in ("", self._farm):
+                self._outcome.notes.append("that agent belonged to another farm")
             with self._crew.held(self._name):
                 self._tell("uninstalling")
                 self._deliver(Bundle(), sudo, "--uninstall", f"--port={agent.port}")
