@@ -8,7 +8,6 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -143,7 +142,7 @@ def serve(
         print(f"listening on {listen.rpartition(':')[0]}:{port}", flush=True)
         if exit_with_stdin:
             sys.stdin.buffer.read()
-        else:
-            threading.Event().wait()
+        while not exit_with_stdin:  # A blocking wait would miss a signal that one of gRPC's threads takes.
+            time.sleep(1)
     server.stop(grace=None)
     service.journal.stop()

@@ -1,7 +1,7 @@
 """`farm up` and `farm down`."""
 
-import fcntl
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from benchfarm.api.session import Session
 from benchfarm.home import Home
 from benchfarm.rpc.coordinator_pb2 import Device
 from benchfarm.scheduler import launcher
-from benchfarm.scheduler.presence import HostRecord, Presence, locked
+from benchfarm.scheduler.presence import HostRecord, Presence
 from benchfarm.spec.errors import BadInput, FarmError
 from benchfarm.spec.inventory import local_only, split_address
 
@@ -51,7 +51,8 @@ def up(
             presence.last_inventory.write_bytes(bytes(path))
         on_ready(client.list_devices())
         if foreground:
-            locked(presence.alive, fcntl.LOCK_SH).close()
+            while presence.is_alive():  # A blocking wait would miss a signal that one of gRPC's threads takes.
+                time.sleep(0.5)
             if presence.address.exists():  # An orderly stop removes it.
                 raise FarmError(f"the coordinator died; its log is {presence.log}")
     except BaseException:

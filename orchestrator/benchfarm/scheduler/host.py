@@ -49,7 +49,8 @@ class Host:
             if self._record.exit_when_idle:
                 self._stop_after(self._wait_until_unneeded)
             self._stop_after(self._serve)
-            self._stopping.wait()
+            while not self._stopping.wait(1):  # A blocking wait would miss a signal that another thread takes.
+                pass
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._stopping.set()
         # Every write is durable once it is made, so there is nothing for a polite, slow shutdown to save.
