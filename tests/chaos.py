@@ -12,6 +12,7 @@ from itertools import pairwise
 import psutil
 
 from benchfarm.home import Home
+from benchfarm.scheduler.presence import Presence
 from benchfarm.spec.errors import FarmError
 from benchfarm.store.database import Store
 from boards import SmallDisk, damage, wrong_clock
@@ -130,7 +131,7 @@ class Chaos:
                 victims = [each for each in farm.processes(kind) if kind in " ".join(each.cmdline()[:3])]
                 victims[0].kill()
                 if kind != "ray::Coordinator":  # What its systemd unit would do.
-                    wait_until(lambda: not farm.processes("benchfarm.scheduler.host") + farm.processes("raylet"))
+                    wait_until(lambda: not Presence(Home(farm.home)).is_alive())
                 farm.run("up", "-i", farm.folder / "lab.yaml")
         self.done[f"coordinator: {kind}"] += 1
 

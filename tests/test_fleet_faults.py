@@ -95,7 +95,7 @@ def test_a_job_that_takes_its_board_down_is_given_up_and_the_board_power_cycled(
 
 def test_a_frozen_device_is_quarantined_power_cycled_and_let_back_in(farm, fleet):
     cycled = farm.folder / "cycled"
-    board = fleet.add("board", wait_s=36, power_cycle=["touch", cycled])
+    board = fleet.add("board", wait_s=48, power_cycle=["touch", cycled])
     fleet.up()
     run, gate = fleet.blocked()
 

@@ -117,12 +117,12 @@ class ArtifactCache:
             if self.limit_bytes < math.inf:
                 over_bytes = self.size_bytes() + size_bytes - self.limit_bytes
                 lacking_bytes = size_bytes + min(disk.total // 20, 1 << 30) - disk.free
-                start_s = time.monotonic()
-                if max(over_bytes, lacking_bytes) > 0 and (start_s > self._evict_after_s or disk.free < size_bytes):
+                may_evict, cpu_s = time.monotonic() > self._evict_after_s or disk.free < size_bytes, time.thread_time()
+                if max(over_bytes, lacking_bytes) > 0 and may_evict:
                     # Somewhat more, or a full cache would be searched for every file.
                     self.evict(max(over_bytes, lacking_bytes) + self.size_bytes() // 20, self.in_use())
                     # Nor may one that cannot shrink spend more than a tenth of its time searching.
-                    self._evict_after_s = start_s + 10 * (time.monotonic() - start_s)
+                    self._evict_after_s = time.monotonic() + 10 * (time.thread_time() - cpu_s)
                     disk = shutil.disk_usage(self._folder)
         if disk.free < size_bytes:
             raise OSError(errno.ENOSPC, f"the disk is full: {size_bytes:,} bytes do not fit in {self._folder}")

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -143,6 +144,6 @@ def serve(
         if exit_with_stdin:
             sys.stdin.buffer.read()
         while not exit_with_stdin:  # A blocking wait would miss a signal that one of gRPC's threads takes.
-            time.sleep(1)
+            threading.Event().wait(1)
     server.stop(grace=None)
     service.journal.stop()

@@ -206,7 +206,8 @@ class RunQueue:
                 if is_new and run.is_detached:
                     await farm.write(farm.store.lab.add_detached, run.entry, farm.settings.host_id)
                 run.admitted.set_result(None)
-                self._expected.pop(plan.id, None)
+                # Once its devices count its jobs themselves.
+                asyncio.get_running_loop().call_later(0, self._expected.pop, plan.id, None)
             try:
                 return await execution.run(queues)
             except MissingFile as missing:  # Inputs and outputs are made again. Only a client has the rest.
