@@ -1,4 +1,7 @@
-"""How the coordinator scales: fleet.py [simulated] [real] [queue] [transfer] [frozen]"""
+"""How the coordinator scales: fleet.py [simulated] [real] [queue] [transfer] [frozen]
+
+AGENTS sets the number of simulated agents in the first.
+"""
 
 import asyncio
 import json
@@ -105,8 +108,11 @@ def real_agents(count):
 
 
 def simulated():
-    count, jobs = int(os.environ.get("AGENTS", 200)), 40
+    count = int(os.environ.get("AGENTS", 200))
+    jobs = 8000 // count
     with simulated_lab(count, 1) as spans:
+        row(f"the coordinator's memory with {count} idle agents", f"{actor().memory_info().rss >> 20} MiB")
+        row("`farm devices`", f"{farm('devices')[1]:.1f} s")
         sweep = {"models": STARTER, "measure": {"trials": 1, "warmup": 5, "runs": 200}}
         farm("submit", written({**sweep, "backends": labelled(1), "devices": "board0"}))
         spans()
