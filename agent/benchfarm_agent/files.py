@@ -1,12 +1,17 @@
-"""Writing a small file so that no reader, and no crash, meets half of it."""
+"""Handling files safely."""
 
 import os
 import tempfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+
+def leads_out(name: str) -> bool:
+    """Whether a file name would leave the folder that it is joined to."""
+    return name.startswith("/") or ".." in PurePosixPath(name).parts
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Only its owner can read it."""
+    """No reader, and no crash, meets half of it. Only its owner can read it."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix="partial-")
     try:
         with os.fdopen(descriptor, "wb") as file:

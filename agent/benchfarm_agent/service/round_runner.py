@@ -6,13 +6,14 @@ import os
 import threading
 import time
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Mapping
 
 from google.protobuf.json_format import MessageToDict, ParseDict
 
 from benchfarm_agent.boards import sensors
 from benchfarm_agent.boards.identity import identify
+from benchfarm_agent.files import leads_out
 from benchfarm_agent.rpc.agent_pb2 import Budget, Failure, Observation, Report, Round, Step
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 from benchfarm_agent.service.descendants import kill_descendants
@@ -74,7 +75,7 @@ class RoundRunner:
             raise WorkerFailure("device", f"cannot start a worker: {error}") from error
 
     def _model_path(self, index: int, name: str) -> Path:
-        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        if leads_out(name):
             raise WorkerFailure("model", f'the file name "{name}" leads out of the model\'s folder')
         return self._scratch / str(index) / "model" / name
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from google.protobuf.empty_pb2 import Empty
 
+from benchfarm.analysis.observations import output_files
 from benchfarm.fleet.quiet import quietly
 from benchfarm.spec.errors import MissingFile
 from benchfarm_agent.rpc import agent_pb2 as pb
@@ -148,7 +149,7 @@ async def _collect(files: dict[str, list[bytes]], cache: ArtifactCache, lock: Ho
         raise TornRound("its report was damaged on the device's disk")
     report = pb.Report.FromString(content)
     try:
-        for sha256 in {each.outputs_sha256 for each in report.observations} - {""}:
+        for sha256 in output_files([report]):
             if not cache.is_verified(sha256):
                 parts = files[f"tensors-{sha256}"]
                 async with quietly(lock, size_bytes := sum(map(len, parts))):

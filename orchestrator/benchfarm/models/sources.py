@@ -13,6 +13,7 @@ from benchfarm.spec.errors import BadInput, Key, at_key, suggest
 from benchfarm.spec.model import Model, ModelInfo
 from benchfarm.spec.result import JobError, ModelFacts
 from benchfarm.spec.sweep import ModelSpec
+from benchfarm_agent.files import leads_out
 from benchfarm_agent.rpc.chunks import file_sha256
 from benchfarm_agent.service.artifact_cache import ArtifactCache
 
@@ -119,7 +120,7 @@ def _read(found: _Found, name: str, cache: ArtifactCache) -> Model:
 
 
 def _side_file(found: _Found, name: str, cache: ArtifactCache) -> Path:
-    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+    if leads_out(name):
         message = f"{found.place} keeps weights in {name}, outside its own folder"
         raise BadInput(message, "Save it again with its side files beside it.")
     if found.path is None:

@@ -11,6 +11,7 @@ from benchfarm.spec.errors import BadInput, MissingFile
 from benchfarm.spec.job import MAX_INPUT_BYTES, RunPlan, Variant
 from benchfarm.spec.result import BackendFacts
 from benchfarm.spec.sweep import MAX_JOBS
+from benchfarm_agent.files import leads_out
 from benchfarm_agent.service.artifact_cache import DigestMismatch
 
 
@@ -28,7 +29,7 @@ def read_plan(content: bytes) -> RunPlan:
         if sum(abs(feed.size_bytes()) for feed in variant.feeds) > MAX_INPUT_BYTES:
             raise BadInput(f"the inputs of {variant.model.name} are over the limit")
         for name in variant.files:
-            if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            if leads_out(name):
                 raise BadInput(f'the file name "{name}" leads out of the model\'s folder')
     return plan
 
